@@ -8,12 +8,23 @@ __all__ = ['BUDGETS', 'RECIPES', 'RunOptions', 'Recipe', 'TextRecipe', 'TrainRec
 
 # %% ../nbs/02_recipe.ipynb #446ce12e
 import re
-from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from .options import Count, Interval, Name, Names, Numbers, OptionError, ReadOptions, Seconds, flag, option
+from lmbook.options import (
+    Count,
+    Folder,
+    Interval,
+    Name,
+    Names,
+    Numbers,
+    OptionError,
+    ReadOptions,
+    Seconds,
+    flag,
+    option,
+)
 
 # %% ../nbs/02_recipe.ipynb #110a668c
 class RunOptions(ReadOptions):
@@ -29,7 +40,7 @@ class RunOptions(ReadOptions):
     tokens: Count | None = option(None, "Budget", "Train on this many tokens, such as 10M.", ge=1)
     patience: int = option(0, "Budget", "Stop after this many evaluations without a new best; 0 for never.", ge=0)
 
-    out: Path | None = option(None, "Run", "The run folder. A fresh one under runs_dir if not given.")
+    out: Folder | None = option(None, "Run", "The run folder. A fresh one under runs_dir if not given.")
     preset: str | None = option(None, "Run", "Start from a named set of options; `lmbook presets` lists them.")
     config: Name | None = option(None, "Run", "Start from the options in a JSON file.")
     resume: bool = option(False, "Run", "Continue the run in --out if there is one, and start it otherwise.")
@@ -87,7 +98,7 @@ class Recipe(RunOptions):
     clip: float | None = option(None, "Learning", "The largest gradient norm; 0 for no clipping.", ge=0)
     dropout: float | None = option(None, "Learning", "The share of activations dropped in training.", ge=0, lt=1)
     average: float | None = option(
-        None, "Learning", "Decay of a running average of the weights; 0 for none.", ge=0, lt=1
+        None, "Learning", "Average the weights over this share of the steps so far.", ge=0, lt=1
     )
 
     @property
@@ -103,6 +114,8 @@ class Recipe(RunOptions):
             raise OptionError({"overwrite": "--resume continues a run and --overwrite replaces it. Give only one."})
         if self.resume and self.out is None:
             raise OptionError({"out": "--resume needs to know which run to continue. Name its folder with --out."})
+        if self.out is not None and re.fullmatch(r"[a-z][a-z0-9]+:", "".join(self.out.parts[:1])):
+            raise OptionError({"out": "--out must be a folder on this machine. Train there, and copy it afterwards."})
         if self.device and not re.fullmatch(r"auto|cpu|mps|xla|cuda(:\d+)?", self.device):
             raise OptionError({"device": f"--device cannot be {self.device!r}. Use cpu, cuda, cuda:1, mps or xla."})
         if self.publish is not None and not re.fullmatch(r"[\w.-]+/[\w.-]+", self.publish):
@@ -182,6 +195,7 @@ class FinetuneRecipe(TextRecipe, PretrainedRecipe):
     job: ClassVar[str] = "finetune"
 
     add_tokens: Names = option((), "Model", "A new token for the vocabulary, such as <USER>. May be repeated.")
+    skip_long: bool = option(False, "Data", "Leave out pairs and chats whose prompt leaves no room for a response.")
 
 
 class Seq2SeqRecipe(PretrainedRecipe):
@@ -192,6 +206,11 @@ class Seq2SeqRecipe(PretrainedRecipe):
     prefix: str = option("", "Data", "Text to put before every source, such as 'summarize: '.")
     mend: bool = option(True, "Model", "Mend the tokenizer so that targets come back exactly.")
     vocab_size: Count | None = option(None, "Model", "With --model scratch: tokens in the new tokenizer.", ge=261)
+    layers: int | None = option(None, "Model", "With --model scratch: blocks in each half.", ge=1, le=1024)
+    width: int | None = option(
+        None, "Model", "With --model scratch: the numbers for each token.", ge=32, multiple_of=32
+    )
+    relative_lr: bool | None = option(None, "Learning", "With AdamW: scale each tensor's rate by its starting size.")
     beams: int = option(1, "Watching", "Beams for the closing evaluation; 1 is greedy.", ge=1, le=64)
     eval_pairs: int | None = option(None, "Watching", "Held-out pairs to generate for at the end; 0 for none.", ge=0)
 

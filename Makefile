@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# conda-forge's Quarto works only inside its environment, so one installed by `make tools` is run through micromamba.
+WITH_QUARTO := $(if $(wildcard .tools/bin/quarto),micromamba run -p "$(CURDIR)/.tools",)
+NBDEV := PYTHONPATH="$(CURDIR)/tools" $(WITH_QUARTO) $(BIN)/nbdev
+
+.PHONY: demo test lint lab export outputs docs readme tools quarto
+
+demo: .venv/installed ## Train on the built-in text for a minute, and print samples
+	run=$$($(BIN)/lmbook train --time 60s) && $(BIN)/lmbook generate "$$run" --prompt "The" -n 3 --max-tokens 80
+
+test: lint ## Every chapter in a fresh kernel, tests/, the export check, ruff and mypy
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -ra
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet nbs tests tools
+	$(BIN)/mypy
+
+lab: .venv/installed ## Open the book in JupyterLab
+	$(BIN)/lmbook lab nbs
+
+export: .venv/installed ## Format the notebooks, and write lmbook/ from them
+	$(BIN)/ruff format --quiet nbs tests tools
+	$(BIN)/nbdev-export
+
+outputs: export ## Run chapters and store their outputs: all, or CHAPTERS="21_gpt 23_generate"
+	$(BIN)/python tests/book.py $(CHAPTERS)
+
+readme: quarto .venv/installed ## Write README.md from nbs/index.ipynb
+	$(NBDEV)-readme
+	$(BIN)/python tools/book_site.py readme
+
+docs: quarto .venv/installed ## Build the site in _docs/, and check its links
+	$(NBDEV)-docs
+	$(BIN)/python tools/book_site.py finish
+
+tools: ## Put Quarto, llama.cpp and actionlint from conda-forge in .tools/
+	micromamba create -y -q -p "$(CURDIR)/.tools" -c conda-forge quarto llama.cpp actionlint
+
+quarto:
+	@test -n '$(WITH_QUARTO)' || command -v quarto >/dev/null || \
+		{ echo "This needs Quarto. Install it from quarto.org, or run 'make tools' if you have micromamba."; exit 2; }
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lmbook needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	touch $@

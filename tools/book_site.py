@@ -1,0 +1,98 @@
+"""What the site needs beyond nbdev and Quarto: pages of source, links to them, and a check of every link."""
+
+import ast
+import html
+import re
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from nbdev.process import Processor
+from nbdev.processors import mk_cell
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+ROOT = Path(__file__).resolve().parents[1]
+SITE = ROOT / "_docs"
+
+
+class ShowSource(Processor):
+    """Show `exports` cells, fold `export` cells away, and link each chapter to its module."""
+
+    def begin(self) -> None:
+        for cell in list(self.nb.cells):
+            if cell.cell_type == "code" and (module := cell.directives_.get("default_exp")):
+                path = "lmbook/" + module.replace(".", "/")
+                link = f"[This chapter exports [`{path}.py`](source/{path}.html).]{{.source-link}}"
+                self.nb.cells[self.nb.cells.index(cell)] = mk_cell(link, "markdown")
+
+    def cell(self, cell: Any) -> None:
+        if cell.cell_type == "code" and cell.source and {"export", "exporti"} & cell.directives_.keys():
+            kinds = (ast.FunctionDef, ast.ClassDef)
+            names = [node.name for node in ast.parse(cell.source).body if isinstance(node, kinds)]
+            label = ", ".join(f"`{name}`" for name in names) or ("imports" if "import " in cell.source else "constants")
+            cell.source = f'#| code-fold: true\n#| code-summary: "Source: {label}"\n{cell.source}'
+
+
+def write_source_pages() -> None:
+    """One highlighted page for each module, with an anchor at each definition."""
+    light, dark = HtmlFormatter(style="friendly"), HtmlFormatter(style="github-dark")
+    style = f"{light.get_style_defs('body')}@media (prefers-color-scheme: dark){{{dark.get_style_defs('body')}}}"
+    for module in (ROOT / "lmbook").rglob("*.py"):
+        name, source = module.relative_to(ROOT), module.read_text(encoding="utf-8")
+        lines = highlight(source, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True)).split("\n")
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                lines[node.lineno - 1] = f'<a id="{node.name}"></a>{lines[node.lineno - 1]}'
+        page = SITE / "source" / name.with_suffix(".html")
+        page.parent.mkdir(parents=True, exist_ok=True)
+        head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{html.escape(str(name))}</title>'
+        page.write_text(f"<!doctype html>{head}<style>{style}</style><pre>{chr(10).join(lines)}</pre>", "utf-8")
+
+
+class Page(HTMLParser):
+    """The links on one page, and the anchors that others may link to."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.links: list[str] = []
+        self.anchors: set[str] = {""}
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.links += [value for key, value in attrs if key in ("href", "src") and value]
+        self.anchors |= {value for key, value in attrs if key == "id" and value}
+
+
+def broken_links() -> list[str]:
+    """Links within the site that lead to no file, or to no anchor in it."""
+    pages = {path: Page(path) for path in SITE.rglob("*.html")}
+    broken = []
+    for path, page in pages.items():
+        for link in page.links:
+            address = urlsplit(link)
+            target = (path.parent / unquote(address.path)).resolve() if address.path else path
+            missing = not target.exists() or (
+                target in pages and unquote(address.fragment) not in pages[target].anchors
+            )
+            if missing and not address.scheme:
+                broken.append(f"{path.relative_to(SITE)} links to {link}, which is not there")
+    return broken
+
+
+def mend_readme() -> None:
+    """The index page's links start from nbs/, and the README stands one folder above that."""
+    readme = ROOT / "README.md"
+    text = readme.read_text(encoding="utf-8")
+    readme.write_text(re.sub(r"\]\((?:\./)?(\d\w+\.ipynb|images/)", r"](nbs/\1", text), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["readme"]:
+        mend_readme()
+    else:
+        write_source_pages()
+        sys.exit("\n".join(broken_links()) or 0)
