@@ -47,7 +47,8 @@ def _adamw(lr: float, beta2: float, weight_decay: float, clip: float) -> dict[st
     return {"optimizer": "adamw", "lr": lr, "beta1": 0.9, "beta2": beta2, "weight_decay": weight_decay, "clip": clip}
 
 
-_PLAIN = {"order": "random", "schedule": "constant", "warmup": 0, "average": 0, "dropout": 0.1}
+_PLAIN = {"order": "random", "schedule": "constant", "warmup": 0, "dropout": 0.1}
+_PLAIN |= {"final_lr_fraction": 0, "average": 0, "bpe_dropout": 0, "spelling": False}
 _AITEXTGEN = _PLAIN | _adamw(1e-3, 0.999, 0.05, 0.5) | {"style": "classic", "vocab_size": 1000}
 _AITEXTGEN |= {"batch_size": 16, "steps": 10_000, "save_every": 1000, "sample_every": 1000}
 _MINGPT = _PLAIN | _GPT2 | _adamw(3e-4, 0.95, 0.1, 1.0) | {"batch_size": 1, "log_every": 10, "save_every": 500}

@@ -88,7 +88,9 @@ class Recipe(RunOptions):
     decay_fraction: float | None = option(
         None, "Learning", "The closing share of the run that it falls over.", gt=0, le=1
     )
-    final_lr_fraction: float = option(0.0, "Learning", "Where the rate ends, as a share of its peak.", ge=0, le=1)
+    final_lr_fraction: float | None = option(
+        None, "Learning", "Where the rate ends, as a share of its peak.", ge=0, le=1
+    )
     weight_decay: float | None = option(None, "Learning", "How strongly weights are pulled towards zero.", ge=0)
     beta1: float | None = option(None, "Learning", "AdamW's memory of the gradient.", ge=0, lt=1)
     beta2: float | None = option(None, "Learning", "AdamW's memory of the gradient's size.", ge=0, lt=1)
@@ -133,6 +135,9 @@ class TextRecipe(Recipe):
     weights: Numbers = option((), "Data", "How often to draw from each DATA source, such as 3,1.")
     min_tokens: Count = option(0, "Data", "Use only documents with at least this many tokens.", ge=0)
     long_weight: float = option(1.0, "Data", "With --min-tokens: the share drawn from long documents only.", gt=0, le=1)
+    data_tokens: Count | None = option(
+        None, "Data", "Tokenize only this much of a large corpus. With --time: what the budget can use.", ge=1000
+    )
     order: Literal["shuffled", "random"] = option("shuffled", "Data", "Back-to-back blocks, or random windows.")
 
     @model_validator(mode="after")
@@ -162,6 +167,10 @@ class TrainRecipe(TextRecipe):
     vocab_size: Count | None = option(None, "Model", "Tokens in the new tokenizer.", ge=257, le=1_000_000)
     tokenizer: Name | None = option(None, "Model", "An existing tokenizer: a tokenizer.json, a folder or a Hub id.")
     init: Name | None = option(None, "Model", "Train this finished model further, with a fresh schedule.")
+    spelling: bool | None = option(None, "Model", "In training, let tokens that are spelt alike share what they learn.")
+    bpe_dropout: float | None = option(
+        None, "Learning", "The share of tokens spelt as their two halves in training.", ge=0, lt=1
+    )
     kernels: bool | None = option(None, "Hardware", "Use native CPU kernels. If not given, wherever they compile.")
 
     @model_validator(mode="after")

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 import pytest
+from hub_server import hub  # noqa: F401  (a fixture)
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)

@@ -92,6 +92,9 @@ def run(arguments: Sequence[str], started: float | None = None) -> int:
             raise
         place = f"{shown(os.fsdecode(error.filename))}: " if isinstance(error.filename, str | bytes | Path) else ""
         message = f"{place}{error.strerror}. Check the path, its permissions and the free space, and try again."
+    if (rank := os.environ.get("RANK", "0")) != "0":
+        time.sleep(3)  # if the first rank has the same trouble, torchrun ends us meanwhile, and it is said only once
+        message = f"(rank {rank}) {message}"
     print(f"Error: {message}", file=sys.stderr)
     return 2
 

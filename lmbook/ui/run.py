@@ -135,7 +135,7 @@ def attend(recipe: Recipe, work: Callable[[list[Callback]], Path], callbacks: Se
     if repo:
         from lmbook.exchange.publish import check_login
 
-        check_login(repo)
+        check_login(repo, recipe.public)
     run = Run(work([*callbacks, progress_callback()]))
     if repo:
         note(f"Published at {run.publish(repo, recipe.public)}")

@@ -104,12 +104,17 @@ def presets(name: str | None, as_json: bool) -> None:
         print(format_table([{"preset": key, "job": job, "about": about} for key, (job, about, _) in PRESETS.items()]))
 
 
-@click.command()
-def doctor() -> None:
+@flags_from(TrainRecipe, only={"device", "precision"})
+@click.command(cls=Command)
+def doctor(**flags: Any) -> None:
     """Report the hardware, and run a short self-check on it."""
     from lmbook.training.doctor import doctor
 
-    print(format_table([{"check": check, "result": result} for check, result in doctor()]))
+    asked = TrainRecipe(**typed(flags))
+    results = doctor(asked.device, asked.precision)
+    print(format_table([{"check": check, "result": result} for check, result in results]))
+    if failed := [check for check, result in results if result.startswith("FAILED")]:
+        raise LmbookError(f"These checks failed: {', '.join(failed)}. Try another --device or --precision.")
 
 
 @click.command()

@@ -1,0 +1,23 @@
+"""Every chapter runs alone, from top to bottom, in a fresh kernel."""
+
+import nbformat
+import pytest
+from book import CHAPTERS, run_chapter
+
+GENERATED = {"90_api_reference", "91_every_option"}
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+@pytest.mark.parametrize(
+    "chapter", [path for path in CHAPTERS if code_cells(nbformat.read(path, as_version=4))], ids=lambda path: path.stem
+)
+def test_chapter(chapter, tmp_path):
+    ran, stored = code_cells(run_chapter(chapter, tmp_path)), code_cells(nbformat.read(chapter, as_version=4))
+    refresh = f"run `make outputs CHAPTERS={chapter.stem}`"
+    assert any(cell.outputs for cell in stored) or not any(cell.outputs for cell in ran), refresh
+    if chapter.stem in GENERATED:
+        fresh, old = ([output.data for cell in cells for output in cell.outputs] for cells in (ran, stored))
+        assert fresh == old, refresh
