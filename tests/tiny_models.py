@@ -1,0 +1,45 @@
+"""Small model folders with random weights, for tests that need a model but not a good one."""
+
+import torch
+
+from lmbook.data.demo import demo_prose
+from lmbook.data.tokenizer import end_token_id, save_tokenizer, train_tokenizer
+from lmbook.model.folder import ModelInfo, save_gpt, write_info
+from lmbook.model.gpt import GPT, GPTConfig
+
+
+def shaken(model, spread=0.3):
+    """`model` with every weight moved, so that its choices are clear and each weight matters to them."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.requires_grad_(False).parameters():
+        weight.add_(torch.randn(weight.shape, generator=generator), alpha=spread)
+    return model.eval()
+
+
+def tiny_tokenizer(size=400):
+    return train_tokenizer([demo_prose()[:40_000]], size)
+
+
+def gpt_folder(folder, style="modern", tokenizer=None, info=None, spare_rows=0, **shape):
+    tokenizer = tokenizer or tiny_tokenizer()
+    shape = {"block_size": 48, "layers": 2, "heads": 2, "width": 64, "mlp_width": 96} | shape
+    torch.manual_seed(0)
+    model = shaken(GPT(GPTConfig(style, tokenizer.get_vocab_size() + spare_rows, **shape)))
+    save_gpt(model.config, model.state_dict(), folder, end_token_id(tokenizer))
+    save_tokenizer(tokenizer, folder)
+    write_info(folder, info or ModelInfo("train"))
+    return folder
+
+
+def stock_folder(folder, design="llama", tokenizer=None, **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = tokenizer or tiny_tokenizer()
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "max_position_embeddings": 48}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": tokenizer.get_vocab_size()}
+    ends = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], end_token_id(tokenizer))
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(design, **sizes | ends | settings))
+    shaken(model, 0.15).save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
+    return folder
