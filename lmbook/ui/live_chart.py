@@ -34,8 +34,8 @@ def short_number(value: float) -> str:
 class _Frame:
     """The axes of a chart, and the mapping from values to places in it."""
 
-    width, height = 640, 290
-    left, right, top, bottom = 40, 622, 10, 254
+    width, height = 600, 330
+    left, right, top, bottom = 40, 582, 10, 292
 
     def __init__(self, x: np.ndarray, y: np.ndarray, until: float) -> None:
         margin = max(0.06 * (y.max() - y.min()), 0.01 * abs(y.max()), 0.001)
@@ -58,7 +58,7 @@ class _Frame:
         for mark, y in zip(y_marks, self.y(y_marks), strict=True):
             parts.append(f'<text x="{self.left - 6}" y="{y}" dy="4" text-anchor="end">{short_number(mark)}</text>')
             parts.append(f'<path d="M{self.left},{y}H{self.right}" stroke="currentColor" opacity="0.2"/>')
-        return f'<g fill="currentColor" font-size="12" opacity="0.75">{"".join(parts)}</g>'
+        return f'<g fill="currentColor" font-size="13" opacity="0.75">{"".join(parts)}</g>'
 
 # %% ../../nbs/60a_live_chart.ipynb #48255693
 def live_chart(curves: Sequence[Curve], x: Axis = "step", until: float = 0) -> str:
@@ -77,12 +77,12 @@ def live_chart(curves: Sequence[Curve], x: Axis = "step", until: float = 0) -> s
         parts += [
             f'<polygon points="{band}" fill="{colour}" opacity="0.18"/>',
             f'<polyline points="{frame.points(training.x, training.y)}" fill="none" stroke="{colour}" '
-            'stroke-width="1.6" stroke-linejoin="round"/>',
+            'stroke-width="2" stroke-linejoin="round"/>',
             f'<polyline points="{frame.points(held_out.x, held_out.y)}" fill="none" stroke="{dots}" '
-            'stroke-dasharray="4 4"/>',
+            'stroke-width="1.4" stroke-dasharray="4 4"/>',
         ]
         for across, down, loss in zip(frame.x(held_out.x), frame.y(held_out.y), held_out.y, strict=True):
-            parts.append(f'<circle cx="{across}" cy="{down}" r="3.6" fill="{dots}"><title>{loss:.3f}</title></circle>')
+            parts.append(f'<circle cx="{across}" cy="{down}" r="4" fill="{dots}"><title>{loss:.3f}</title></circle>')
 
     keys = [
         ("━", COLOURS[0] if alone else "inherit", "training"),
@@ -96,5 +96,5 @@ def live_chart(curves: Sequence[Curve], x: Axis = "step", until: float = 0) -> s
     return (
         f'<div style="font-size: 12px; line-height: 1.6"><b>Loss</b> &ensp; {legend}</div>'
         f'<svg viewBox="0 0 {frame.width} {frame.height}" role="img" aria-label="Loss curve" '
-        f'style="display: block; width: 100%; max-width: 820px; height: auto">{"".join(parts)}</svg>'
+        f'style="display: block; width: 100%; max-width: 720px; height: auto">{"".join(parts)}</svg>'
     )
