@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from typing import IO
 from urllib.parse import unquote
 
-from .encodings import decode_stream
+from .encodings import Findings, decode_stream
 from .rows import seekable
-from .sources import File, Findings
+from .sources import File
 from ..settings import LmbookError, require
 
 # %% ../../nbs/10f_books.ipynb #c6cfffb8
@@ -58,7 +58,7 @@ def epub_chapters(stream: IO[bytes], name: str) -> Iterator[str]:
             if posixpath.basename(item.get("href")).encode() in locked:
                 raise LmbookError(f"{name} is locked with DRM, so its text cannot be read. Use a DRM-free copy.")
             path = posixpath.normpath(posixpath.join(posixpath.dirname(index), unquote(item.get("href"))))
-            html = "".join(decode_stream(io.BytesIO(book.read(path)), f"{name}/{path}", None, lambda *_: None))
+            html = "".join(decode_stream(io.BytesIO(book.read(path)), f"{name}/{path}", None, Findings()))
             # In HTML, unlike XHTML, an empty <title/> or <script/> would swallow the rest of the page.
             yield page_text(re.sub(r"<(title|script|style)\b[^<>]*/>", "", html))
 
@@ -66,7 +66,7 @@ def epub_chapters(stream: IO[bytes], name: str) -> Iterator[str]:
 def book_text(file: File, encoding: str | None, findings: Findings) -> str:
     """The text of a .docx, .epub or .html file."""
     if file.kind == "html":
-        findings.notes.setdefault("html", f"{file.name}: reading the visible text. Rename it .txt to keep the tags.")
+        findings.add("html", f"{file.name}: reading the visible text. Rename it .txt to keep the tags.")
         return page_text("".join(file.text(encoding, findings)))
     with seekable(file) as stream:
         try:

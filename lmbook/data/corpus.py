@@ -13,6 +13,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -21,12 +22,13 @@ from typing import Any, NamedTuple
 
 from .books import book_text
 from .demo import demo_names, demo_pairs, demo_prose
-from .encodings import CHUNK_SIZE
+from .encodings import CHUNK_SIZE, Findings
 from .hub import FILE_ENDINGS, choose_split, hub_name, open_dataset
 from .lines import Piece, as_document, as_lines, unwrap
 from .rows import NoColumn, arrow_rows, as_row, column_texts, json_rows, object_rows, seekable
-from .sources import File, Findings, Search, find_files, missing
+from .sources import File, Search, find_files, missing
 from .tables import Row, csv_rows, plain, whole_lines
+from .token_files import as_text_file, find_token_files
 from ..files import shown, whole_file
 from ..notes import note, progress
 from ..options import ReadOptions
@@ -96,8 +98,8 @@ class Source:
 
     @cached_property
     def size(self) -> int:
-        """Roughly how many bytes of text there are, without reading them."""
-        return max(1, round(sum(map(_size, self.parts)) * self.options.percent / 100))
+        """Roughly how many bytes of text there are, without reading them all."""
+        return max(1, round(_text_size(self) * self.options.percent / 100))
 
     def pieces(self) -> Iterator[Piece]:
         """Every document in order, a piece at a time."""
@@ -137,24 +139,21 @@ class Source:
 # %% ../../nbs/10_corpus.ipynb #53c4090b
 def _all_pieces(source: Source, findings: Findings) -> Iterator[Piece]:
     found, starting = False, True
-    among_prose = source.options.column is None and not all(map(is_table, source.parts))
     for part in source.parts:
-        try:
-            for piece in _pieces(part, source.options, findings):
-                if starting and piece.last and (not piece.text or piece.text.isspace()):
-                    findings.blanks += 1
-                    continue
-                found, starting = True, piece.last
-                yield piece
-        except NoColumn:
-            if not (among_prose and isinstance(part, File) and part.kind == "json"):
-                raise
-            findings.notes.setdefault("settings", f"Skipping JSON files with no clear text, such as {part.name}.")
+        for piece in _pieces(part, source.options, findings):
+            if starting and piece.last and (not piece.text or piece.text.isspace()):
+                findings.blanks += 1
+                continue
+            found, starting = True, piece.last
+            yield piece
     if not found:
         what = f"its column {findings.column} has no text" if findings.column else "it has no text"
         raise LmbookError(
             f"{source.name} is empty: {what}. Check that it is the data you meant, and that it was saved."
         )
+    if findings.blanks:
+        kind = "record" if source.records else "document"
+        findings.add("blanks", f"{source.name}: skipped {findings.blanks:,} blank {kind}{'s' * (findings.blanks > 1)}.")
 
 
 def _start_findings(source: Source) -> Findings:
@@ -166,6 +165,20 @@ def _start_findings(source: Source) -> Findings:
     if source.options.column and not any(map(is_table, source.parts)):
         findings.notes["column"] = f"{source.name} is not a table, so --column does not apply to it."
     return findings
+
+
+def _text_size(source: Source) -> int:
+    """A table or a book may be mostly other columns and markup, so a small one is measured by reading it."""
+    size, read = sum(map(_size, source.parts)), 0
+    if all(isinstance(part, File) and part.kind == "text" for part in source.parts):
+        return size
+    with suppress(LmbookError):  # whoever reads the text will hear of it
+        for count, piece in enumerate(_all_pieces(source, Findings())):
+            read += len(piece.text.encode()) + piece.last
+            if read > 1_000_000 or count > 10_000:
+                return max(size, read)
+        return read
+    return size
 
 
 def _size(part: File | Table) -> int:
@@ -187,7 +200,7 @@ def _fingerprint(source: Source) -> str:
     options = source.options
     digest = hashlib.sha256(repr((options.column, options.encoding, options.lines, options.unwrap)).encode())
     digest.update(repr(float(options.percent)).encode())
-    with progress(f"Checking {source.name}", source.size * 100 / options.percent) as advance:
+    with progress(f"Checking {source.name}", sum(map(_size, source.parts))) as advance:
         for part in source.parts:
             content = hashlib.sha256()
             for chunk in _raw(part):
@@ -259,12 +272,26 @@ def _saved_dataset(folder: Path, options: ReadOptions) -> File | Table:
     return _from_memory(dataset, shown(folder), options)
 
 
+def _is_settings(file: File, options: ReadOptions) -> bool:
+    """Whether a JSON file is a single object with no text in it."""
+    try:
+        rows = list(islice(_rows(file, options, Findings()), 2))
+    except NoColumn:
+        return True
+    wanted = {plain(options.column.split(".")[0])} if options.column else {"text", "content", "body"}
+    return len(rows) < 2 and not any(plain(key) in wanted for row in rows for key in row.values)
+
+
 def _tidied(files: list[File], options: ReadOptions, search: Search) -> list[File]:
     about = re.compile(r"(readme|licen[cs]e|citation)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
     data = [file for file in files if not about.fullmatch(PurePath(file.name).name)]
     if data and len(data) < len(files) and all(map(is_table, data)):
         search.skipped += [file.name for file in files if about.fullmatch(PurePath(file.name).name)]
         return data
+    if not all(map(is_table, files)):
+        settings = {file.name for file in files if file.kind == "json" and _is_settings(file, options)}
+        search.skipped += sorted(settings)
+        files = [file for file in files if file.name not in settings]
     if options.column and len(files) == 1 and files[0].kind == "text":
         first_line = next(files[0].text(options.encoding, Findings()))[:4096].split("\n")[0]
         cells = [plain(cell.strip('" ')) for cell in re.split(r"[\t,;]", first_line)]
@@ -283,6 +310,8 @@ def open_source(name: str, options: ReadOptions) -> Source:
         found = open_dataset(*on_hub, options)
         return Source(name, [*found] if isinstance(found, list) else [Table(name, found)], options)
     folder = Path(os.path.expanduser(name))
+    if paths := find_token_files(name):
+        return Source(shown(folder), [*find_files(str(as_text_file(paths)), Search())], options)
     if os.path.isfile(folder / "dataset_dict.json") or (
         os.path.isfile(folder / "state.json") and any(folder.glob("*.arrow"))
     ):

@@ -6,16 +6,20 @@
 __all__ = ['FILE_ENDINGS', 'hub_name', 'choose_split', 'open_dataset']
 
 # %% ../../nbs/10g_hub.ipynb #57fd3b6d
+import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
-from .sources import KINDS, File, Search, find_files
+from .sources import KINDS, File, Search
+from ..files import read_json, write_json
+from ..notes import downloading, note
 from ..options import ReadOptions
-from ..settings import LmbookError, require
+from ..settings import LmbookError, load_settings, require
 
 # %% ../../nbs/10g_hub.ipynb #f9b3f4ff
 FILE_ENDINGS = {*KINDS, ".txt", ".md", ".docx", ".epub", ".parquet", ".gz", ".bz2", ".xz", ".zip", ".pdf", ".bin"}
@@ -70,23 +74,42 @@ def _explained(repo: str) -> Iterator[None]:
         raise LmbookError(message) from None
 
 # %% ../../nbs/10g_hub.ipynb #a5b1a623
+def _plan(repo: str, split: str | None, config: str | None, revision: str) -> dict[str, Any]:
+    """What to fetch: the split's real name, and its files if we can read them all ourselves."""
+    settings = require("datasets", "data").load_dataset_builder(repo, config, revision=revision).config
+    splits = {str(key): addresses for key, addresses in settings.data_files.items()}
+    split = choose_split({key: key for key in splits}, split, repo)
+    known = r"hf://datasets/[^@]+@\w+/(.+\.(?:txt|csv|tsv|json|jsonl|parquet)(?:\.gz)?)"
+    names = [match[1] for address in splits[split] if (match := re.fullmatch(known, address))]
+    is_special = any(getattr(settings, key, None) for key in ("field", "names", "column_names", "skiprows"))
+    files = names if len(names) == len(splits[split]) and not is_special else []
+    return {"revision": revision, "split": split, "files": files}
+
+# %% ../../nbs/10g_hub.ipynb #fde99235
 def open_dataset(repo: str, split: str | None, options: ReadOptions) -> list[File] | Any:
     """The files of one split of a Hub dataset, or else a `datasets.Dataset` of its rows."""
-    datasets = require("datasets", "data")
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import HfApi, errors, hf_hub_download
 
-    with _explained(repo):
-        builder = datasets.load_dataset_builder(repo, options.dataset_config)
-        splits = builder.config.data_files or builder.info.splits
-        split = choose_split({str(key): str(key) for key in splits}, split or options.split, repo)
-        addresses = (builder.config.data_files or {}).get(split, [])
-        known = r"hf://datasets/([^@]+)@(\w+)/(.+\.(?:txt|csv|tsv|json|jsonl|parquet)(?:\.gz)?)"
-        matches = [match for address in addresses if (match := re.fullmatch(known, address))]
-        if not matches or len(matches) < len(addresses) or getattr(builder.config, "field", None):
-            return datasets.load_dataset(repo, options.dataset_config, split=split)
+    split, config = split or options.split, options.dataset_config
+    key = hashlib.sha256(repr((repo, config, split)).encode()).hexdigest()[:16]
+    kept = load_settings().cache_dir / "hub" / f"{key}.json"
+    plan = read_json(kept) if kept.exists() else None
+    with downloading(), _explained(repo):
+        try:
+            revision = str(HfApi().dataset_info(repo, timeout=30).sha)
+        except Exception as error:
+            if plan is None or isinstance(error, errors.RepositoryNotFoundError):
+                raise
+            note(f"The Hub cannot be reached, so this is the copy of {repo} that was downloaded earlier.")
+            revision = plan["revision"]
+        if plan is None or plan["revision"] != revision:
+            plan = _plan(repo, split, config, revision)
+            with suppress(OSError):
+                write_json(kept, plan)
+        if not plan["files"]:
+            return require("datasets", "data").load_dataset(repo, config, split=plan["split"], revision=revision)
         files = []
-        for match in matches:
-            path = hf_hub_download(match[1], match[3], repo_type="dataset", revision=match[2])
-            (file,) = find_files(path, Search(options.encoding))
-            files.append(File(f"{repo}/{match[3]}", file.kind, file.size, file.open))
+        for name in plan["files"]:
+            path = hf_hub_download(repo, name, repo_type="dataset", revision=revision)
+            files += Search(options.encoding).file(f"{repo}/{name}", os.path.getsize(path), partial(open, path, "rb"))
         return files

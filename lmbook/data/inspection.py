@@ -86,7 +86,9 @@ def _facts(report: Inspection) -> dict[str, str]:
         "blanks": f"{report.blanks:,} skipped" if report.blanks else "",
         "files": f"{report.files:,} read, {report.skipped_files:,} skipped" if report.files else "",
         "encoding": report.encoding or "",
-        "columns": f"{', '.join(report.columns)} (reading {report.column})" if report.columns else "",
+        "columns": f"{', '.join(report.columns)} (reading {report.column})"
+        if len(report.columns) > 1 or (report.columns and report.files)
+        else "",
     }
     return {label: value for label, value in facts.items() if value}
 

@@ -16,14 +16,17 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import IO, Any
 
-from .sources import File, Findings
-from .tables import ROW_LIMIT, Row, is_figure, plain, whole_lines
+from .encodings import Findings
+from .sources import File
+from .tables import ROW_LIMIT, Row, first_few, is_figure, plain, whole_lines
 from ..settings import LmbookError, require
 
 # %% ../../nbs/10e_rows.ipynb #30462e80
 def _mended(value: Any) -> Any:
     if isinstance(value, str):
         return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return _mended(value.tolist())
     if isinstance(value, dict):
         return {_mended(str(key)): _mended(each) for key, each in value.items()}
     if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
@@ -34,6 +37,8 @@ def _mended(value: Any) -> Any:
 def as_row(value: Any, where: str) -> Row:
     """A JSON or Python value as a row."""
     value = _mended(dict(value) if isinstance(value, Mapping) else value)
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = {"messages": value}  # a conversation
     if isinstance(value, list | tuple):
         is_pair = len(value) == 2 and all(isinstance(each, str) for each in value)
         names = ["source", "target"] if is_pair else map(str, range(1, len(value) + 1))
@@ -76,7 +81,11 @@ def json_values(chunks: Iterable[str], name: str) -> Iterator[tuple[Any, int, bo
 
 # %% ../../nbs/10e_rows.ipynb #1e4c3c63
 def _broken(name: str, line: int, error: Exception) -> LmbookError:
-    reason = getattr(error, "msg", "it is nested too deeply, or holds an enormous number").removesuffix(" at")
+    reason = getattr(error, "msg", "It is nested too deeply, or holds an enormous number")
+    reason = re.sub("( starting)? at$", "", reason)
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[error.pos : error.pos + 30].split("\n")[0]
+        reason += f" at {near!r}" if near else " where the text ends"
     return LmbookError(f"{name}, line {line} is not valid JSON: {reason}. Mend that line or remove it.")
 
 # %% ../../nbs/10e_rows.ipynb #ba9ff229
@@ -95,7 +104,7 @@ def _rows_inside(value: Any, column: str | None, name: str) -> list[Any] | None:
         key: part for key, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict | list)
     }
     if len(tables) > 1:
-        raise LmbookError(f"{name} holds several lists: {', '.join(tables)}. Save the one you want as its own file.")
+        raise NoColumn(f"{name} holds several lists: {', '.join(tables)}. Save the one you want as its own file.")
     if tables:
         (rows,) = tables.values()
         return None if {"role", "from"} & set(map(str, rows[0])) and "text" not in rows[0] else rows  # a conversation
@@ -157,7 +166,10 @@ def arrow_rows(file: File) -> Iterator[Row]:
     with seekable(file) as stream:
         try:
             if file.kind == "parquet":
-                batches = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
+                table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                groups = map(table.metadata.row_group, range(table.num_row_groups))
+                row_bytes = sum(group.total_byte_size for group in groups) // max(1, table.metadata.num_rows)
+                batches = table.iter_batches(max(1, (1 << 20) // (row_bytes + 2048)), use_threads=False)
             elif (stream.read(6), stream.seek(0))[0] == b"ARROW1":
                 whole = arrow.ipc.open_file(stream)
                 batches = map(whole.get_batch, range(whole.num_record_batches))
@@ -179,7 +191,7 @@ def object_rows(data: Any, name: str) -> Iterator[Row]:
     elif hasattr(data, "iter_rows"):  # polars
         items = data.iter_rows(named=True)
     elif hasattr(data, "with_format"):  # datasets
-        batches = data.with_format("arrow").iter(batch_size=256)
+        batches = data.with_format("arrow").iter(batch_size=64)
         items = chain.from_iterable(batch.to_pylist() for batch in batches)
     elif isinstance(data, Mapping):
         if any(isinstance(part, str) or not hasattr(part, "__len__") for part in data.values()):
@@ -190,7 +202,7 @@ def object_rows(data: Any, name: str) -> Iterator[Row]:
     else:
         items = data
     for number, item in enumerate(items, start=1):
-        if not isinstance(item, str | Mapping | list | tuple | float | None):
+        if not isinstance(item, str | Mapping | list | tuple | float | None) and not getattr(item, "ndim", 0):
             raise LmbookError(f"Item {number} of {name} is of type {type(item).__name__}. Pass strings, or dicts.")
         yield as_row(item, f"{name}, row {number}")
 
@@ -256,12 +268,12 @@ def choose_column(sample: list[Row], name: str, wanted: str | None, findings: Fi
 # %% ../../nbs/10e_rows.ipynb #1682402b
 def column_texts(rows: Iterator[Row], name: str, wanted: str | None, findings: Findings) -> Iterator[str]:
     """The text in each of `rows`."""
-    sample = list(islice(rows, 100))
+    sample = first_few(rows, lambda row: len(str(row.values)))
     if not sample:
         return
     column = findings.column = choose_column(sample, name, wanted, findings)
     if wanted is None and len(sample[0].values) > 1:
-        findings.notes.setdefault(f"column {column}", f"{name}: reading the column {column}; --column picks another.")
+        findings.add(f"column {column}", f"{name}: reading the column {column}; --column picks another.")
     for row in chain(sample, rows):
         value = _cell(row.values, column)
         if isinstance(value, list | dict | bytes):

@@ -1,0 +1,148 @@
+"""Publishing, through the real `huggingface_hub` client and a local server."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from hub_server import TOKENS, Repo
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+import lmbook
+from lmbook.data.demo import demo_pairs, demo_prose
+from lmbook.exchange.publish import publish
+from lmbook.notes import format_seconds
+from lmbook.training.run_folder import RunFolder
+
+TINY = {"layers": 1, "width": 32, "vocab_size": 300, "batch_size": 4, "block_size": 32, "steps": 2, "sample_every": 0}
+FLAGS = [part for key, value in TINY.items() for part in (f"--{key.replace('_', '-')}", value)]
+ODD_NAME = "<img src=x> `a|b` [link](x).txt"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("private-client")
+    (folder / ODD_NAME).write_text(demo_prose()[:20_000], encoding="utf-8")
+    lmbook.train(folder / ODD_NAME, out=folder / "run", **TINY)
+    return folder / "run"
+
+
+def run_usage(hub, repo):
+    """Run the code on a card, which loads the model from the Hub with plain transformers."""
+    exec(re.search(r"```python\n(.*?)\n```", hub.models[repo].files["README.md"].decode(), re.DOTALL)[1], {})
+
+
+def assert_nothing_private(files, *folders):
+    for name, content in files.items():
+        assert not any(str(secret).encode() in content for secret in (*folders, *TOKENS.values())), name
+
+
+def test_a_run_is_published_privately_with_a_card_that_works(hub, cli, trained):
+    hub.log_in()
+    result = cli("publish", trained, "ann/poems")
+    assert (result.code, result.out.strip()) == (0, f"{hub.url}/ann/poems")
+    repo, status = hub.models["ann/poems"], RunFolder(trained).status()
+    assert repo.private and len(repo.messages) == 1 and format_seconds(status.seconds) in repo.messages[0]
+    assert set(repo.files) == {"README.md", *(path.name for path in (trained / "model").iterdir())}
+    assert repo.files["model.safetensors"] == (trained / "model/model.safetensors").read_bytes()
+    assert_nothing_private(repo.files, "private-client")
+
+    card = ModelCard(repo.files["README.md"].decode())
+    assert card.data.pipeline_tag == "text-generation"
+    assert f"{status.best_valid_loss:.4f}" in card.text and format_seconds(status.seconds) in card.text
+    assert json.loads(re.search(r"```json\n(.*)```", card.text, re.DOTALL)[1])["width"] == 32
+    page = MarkdownIt("commonmark").enable("table").render(card.text)
+    assert "<code>&lt;img src=x&gt; `a|b` [link](x).txt</code>" in page and "<img" not in page and "<a " not in page
+    run_usage(hub, "ann/poems")
+
+
+@pytest.mark.parametrize(
+    ("role", "repo", "message"),
+    [
+        (None, "ann/poems", "hf auth login"),
+        ("expired", "ann/poems", "does not accept"),
+        ("read", "ann/poems", "can only read"),
+        ("write", "ben/poems", "ann/poems or poets/poems"),
+        ("write", "readers/poems", "cannot publish under readers"),
+        ("write", "ann/open", "is public.*--public"),
+        ("write", "ann/a--b", "user/name"),
+    ],
+)
+def test_the_login_is_checked_before_training(hub, cli, role, repo, message):
+    hub.models["ann/open"] = Repo(private=False)
+    if role:
+        hub.log_in(role)
+    result = cli("train", "--out", "run", "--publish", repo, *FLAGS)
+    assert result.code == 2 and re.search(message, result.err) and "hf_" not in result.err
+    assert not Path("run").exists() and list(hub.models) == ["ann/open"]
+
+
+def test_an_unreachable_hub_and_a_missing_run_are_named(hub, cli, trained):
+    hub.log_in()
+    assert "no run or model folder" in cli("publish", "ann/nothing", "ann/poems").err and not hub.requests
+    hub.stop()
+    result = cli("publish", trained, "ann/poems")
+    assert result.code == 2 and "connection" in result.err
+
+
+@pytest.mark.parametrize("step", ["store", "commit"])
+def test_a_failed_upload_loses_nothing_and_can_be_repeated(hub, cli, step):
+    hub.log_in()
+    hub.failing = {step}
+    result = cli("train", "demo:names", "--out", "my run", "--publish", "poets/names", *FLAGS)
+    assert result.code == 2 and "lmbook publish 'my run' poets/names" in result.err
+    assert RunFolder(Path("my run")).status().state == "finished" and not hub.models["poets/names"].files
+    hub.failing = set()
+    assert cli("publish", "my run", "poets/names").code == 0
+    run_usage(hub, "poets/names")
+
+
+def test_publishing_again_replaces_the_model_and_nothing_else(hub, trained):
+    hub.log_in()
+    hub.models["ann/poems"] = Repo(
+        True, {"adapter/adapter_config.json": b"{}", "model-1.safetensors": b"", "a.png": b""}
+    )
+    shutil.copytree(trained / "model", "model")
+    Path("model/diary.txt").write_text("secret", encoding="utf-8")
+    publish("model", "ann/poems", public=True)
+    repo = hub.models["ann/poems"]
+    assert set(repo.files) == {"a.png", "README.md", *(path.name for path in (trained / "model").iterdir())}
+    assert not repo.private
+
+
+def test_only_rank_zero_publishes(hub, monkeypatch, trained):
+    from lmbook.ui.run import attend
+
+    monkeypatch.setenv("RANK", "1")
+    attend(RunFolder(trained).recipe().replace(publish="ann/poems"), lambda callbacks: trained, [])
+    assert not hub.requests
+
+
+def test_a_fine_tuned_model_names_a_hub_base_but_not_a_local_one(hub, cli, trained):
+    hub.log_in()
+    publish(trained, "ann/base")
+    hub.add_dataset("ann/manual", {"train.txt": demo_prose()[:5000]})
+    hub.models["ann/open"] = Repo(private=False)
+    short = ["--steps", 1, "--sample-every", 0, "--lora"]
+    for base, repo, flags in (("ann/base", "ann/tuned", []), (trained, "ann/open", ["--public"])):
+        result = cli("finetune", "ann/manual", "--model", base, "--publish", repo, *short, *flags)
+        assert result.code == 0, result.err
+        files = hub.models[repo].files
+        card = ModelCard(files["README.md"].decode())
+        assert card.data.datasets == ["ann/manual"] and card.data.base_model == (None if flags else "ann/base")
+        assert "adapter/adapter_model.safetensors" in files
+        assert_nothing_private(files, "private-client", trained.parent.parent)
+    run_usage(hub, "ann/tuned")
+
+
+def test_a_seq2seq_card_carries_its_prefix_and_scores(hub):
+    hub.log_in()
+    prefix = 'say "```": '
+    lmbook.seq2seq(demo_pairs()[:60], model="scratch", prefix=prefix, publish="ann/back", eval_pairs=2, **TINY)
+    files = hub.models["ann/back"].files
+    card = files["README.md"].decode()
+    assert "AutoModelForSeq2SeqLM" in card and repr(prefix + "Your input") in card and "chrf" in card
+    assert_nothing_private(files, Path.cwd())
+    run_usage(hub, "ann/back")

@@ -1,0 +1,515 @@
+"""Files as they are really saved give the same documents as clean ones, and bad ones get a clear message."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import docx
+import numpy as np
+import pandas as pd
+import pytest
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmbook.data.corpus import is_in_memory, open_corpus, read_rows, spool
+from lmbook.data.encodings import CHUNK_SIZE, Findings
+from lmbook.data.inspection import inspect_data
+from lmbook.data.lines import as_document, as_lines, unwrap
+from lmbook.data.rows import json_values
+from lmbook.data.tables import csv_rows
+from lmbook.options import ReadOptions
+from lmbook.settings import LmbookError
+
+
+def save(name, content):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def zipped(members):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return packed.getvalue()
+
+
+def read(data, **options):
+    return list(open_corpus(data, ReadOptions(**options)).documents())
+
+
+def cut_up(text, size):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+WESTERN = "Zoë’s café is “naïve” — and costs 5 €.\nÇa va très bien.\n"
+JAPANESE = "今日は天気がいいので、公園へ散歩に行きます。\n表を見てください。\n"
+CHINESE = "今天天气很好，我们一起去公园散步吧。\n他在学校读书。\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((WESTERN, encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        (WESTERN, "cp1252"),
+        ("El niño comió; die Größe überrascht.\n", "latin-1"),
+        ("café", "latin-1"),
+        ("It’s fine. " * 50, "cp1252"),
+        *((JAPANESE, encoding) for encoding in ("shift_jis", "euc_jp", "utf-16")),
+        ("こんにちは", "shift_jis"),
+        (CHINESE, "gbk"),
+        ("你好", "gbk"),
+        ("Сегодня хорошая погода, и мы идём гулять.\n", "cp1251"),
+        ("Dzisiaj jest piękna pogoda, więc pójdę na długi spacer z żoną.\n", "cp1250"),
+    ],
+)
+def test_any_encoding_and_line_ending_gives_the_same_text(text, encoding, newline):
+    assert read(save("a.txt", text.replace("\n", newline).encode(encoding))) == [text]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [(WESTERN, "utf-8"), (WESTERN, "cp1252"), (JAPANESE, "shift_jis"), (CHINESE, "gbk")]
+)
+@pytest.mark.parametrize("lead", [0, 1, CHUNK_SIZE - 1, 2 * CHUNK_SIZE + 1])
+def test_chunk_edges_may_fall_inside_characters_and_line_endings(text, encoding, lead):
+    text = "a" * lead + text * 12_000
+    assert read(save("a.txt", text.replace("\n", "\r\n").encode(encoding))) == [text]
+
+
+def test_a_guess_is_said_once_and_can_be_overruled(capsys):
+    for name in "ab":
+        save(f"in/{name}.txt", "café".encode("cp1252"))
+    save("in/c.txt", "né".encode("utf-16"))
+    corpus = open_corpus("in")
+    assert list(corpus.documents()) == list(corpus.documents()) == ["café", "café", "né"]
+    said = capsys.readouterr().err
+    assert said.count("guessed cp1252") == 1 and "--encoding" in said
+    assert read("in", encoding="cp1251") == ["cafй", "cafй", "né"]  # a byte-order mark still knows best
+
+
+def test_a_file_cut_inside_its_last_character_says_so(capsys):
+    assert read(save("a.txt", "é and é".encode()[:-1])) == ["é and "]
+    assert "middle of a utf-8 character" in capsys.readouterr().err
+
+
+def test_japanese_survives_a_console_that_is_not_utf8():
+    save("挨拶.txt", "こんにちは")
+    environment = os.environ | {"LC_ALL": "C", "PYTHONIOENCODING": "ascii", "PYTHONUTF8": "0"}
+    for flags in ([], ["--json"]):
+        command = [sys.executable, "-m", "lmbook", "inspect", ".", *flags]
+        done = subprocess.run(command, env=environment, capture_output=True, check=True)
+    assert json.loads(done.stdout)["preview"] == ["こんにちは"]
+
+
+def test_a_poem_keeps_every_line():
+    assert read(save("poem.txt", "red\n  blue \n\n")) == ["red\n  blue \n\n"]
+    assert read("poem.txt", lines=True) == ["red", "  blue "]
+    assert read(save("poem.csv", "red\nblue\n")) == ["red", "blue"]
+
+
+def test_a_blank_row_is_counted():
+    report = inspect_data(save("a.csv", "text\r\na\r\n\r\nb"))
+    assert (report.documents, report.blanks, report.preview) == (2, 1, ["a", "b"])
+
+
+TEXTS = ["Well, well; 007", "NA", 'She said "no"\nand left.', "null", "007", "Café au lait"]
+
+
+def table(header=("id", "text"), **dialect):
+    out = io.StringIO()
+    rows = [(number, text) for number, text in enumerate(TEXTS)]
+    csv.writer(out, **{"lineterminator": "\n"} | dialect).writerows([header, *rows] if header else rows)
+    return out.getvalue()
+
+
+RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+FRAME = pd.DataFrame(RECORDS)
+FORMS = {
+    "clean.csv": table(),
+    "SHOUTING.CSV": table(("ID", " TEXT ")),
+    "semicolons.csv": table(delimiter=";", lineterminator="\r\n").encode("cp1252"),
+    "pipes.csv": table(delimiter="|"),
+    "tabs.csv": table(delimiter="\t").encode("utf-16"),
+    "tabs.tsv": table(delimiter="\t"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
+    "hint.csv": "sep=;\n" + table(delimiter=";"),
+    "title.csv": "My export\n\n" + table(),
+    "padded-title.csv": "My export;\n;\n" + table(delimiter=";"),
+    "title-with-comma.csv": "Reviews, March 2024\n" + table(),
+    "metadata.csv": "Exported,2024-03-01\nBy,Ann\n\n" + table(),
+    "foreign.csv": "Bericht\n" + table(("Nr", "Bewertung"), delimiter=";"),
+    "headerless.csv": table(None),
+    "gaps.csv": table() + ",\n\n9,\n10\n11,  \n",
+    "repeated-header.csv": table() + "id,text\n",
+    "fenced.csv": "```csv\n" + table() + "```\n",
+    "pandas.csv": FRAME.to_csv(),
+    "one-column.csv": FRAME[["text"]].to_csv(index=False),
+    "one-column-title.csv": "My export, 2024\n\n" + FRAME[["text"]].to_csv(index=False),
+    "clean.jsonl": JSONL,
+    "windows.jsonl": (JSONL + "\n").replace("\n", "\r\n").encode("utf-16"),
+    "cases.ndjson": JSONL.replace('"text"', '"Text"', 2),
+    "gaps.jsonl": JSONL + '{"id": 7}\n{"text": null}\n{"text": ""}\n',
+    "strings.jsonl": "\n".join(map(json.dumps, TEXTS)),
+    "list.jsonl": json.dumps(RECORDS, indent=2),
+    "lines.json": JSONL,
+    "list.json": json.dumps(RECORDS, ensure_ascii=False).encode("utf-8-sig"),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": "1.0", "tags": ["a"], "data": RECORDS}),
+    "deep.json": json.dumps({"meta": {"page": 1}, "result": {"items": RECORDS}}),
+    "keyed.json": json.dumps({f"post{record['id']}": record for record in RECORDS}),
+    "columns.json": json.dumps(FRAME.to_dict("list")),
+    "pandas.json": FRAME.to_json(),
+    "pandas-split.json": FRAME.to_json(orient="split"),
+    "rows.parquet": FRAME.to_parquet(),
+    "rows.parquet.gz": gzip.compress(FRAME.to_parquet()),
+    "rows.csv.gz": gzip.compress(table().encode()),
+    "rows.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "rows.zip": zipped({"README.md": "About", "rows.csv": table(), "__MACOSX/._rows.csv": b"\0\5\26\7"}),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_a_table_gives_the_same_records(name):
+    corpus = open_corpus(save(name, FORMS[name]))
+    assert list(corpus.documents()) == TEXTS and corpus.records
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "expected"),
+    [
+        ("a.csv", "text\nWell, yes\nNo, never\n", None, ["Well, yes", "No, never"]),
+        ("a.csv", "Spruch\nJa, das ist gut.\nNein, nie.\n", None, ["Ja, das ist gut.", "Nein, nie."]),
+        ("a.csv", "Well, it was late.\nNo, it was not.\n", None, ["Well, it was late.", "No, it was not."]),
+        ("a.csv", 'id, text\n1, "Yes, please"\n2, No\n', None, ["Yes, please", "No"]),
+        ("a.csv", "Who,Count\nname,age\nAnn,3\nBen,4\n", None, ["Ann", "Ben"]),
+        ("a.csv", "date,note\n31 Jan 2024,Rain\n1 Feb 2024,Snow\n", None, ["Rain", "Snow"]),
+        ("a.csv", "author,review\nAnn,A slow and lovely book\n", None, ["A slow and lovely book"]),
+        ("a.csv", "colour\nred\nblue\n", "Colour", ["red", "blue"]),
+        ("a.csv", "Title,Body\nOne,Two\n", "body", ["Two"]),
+        ("a.csv", "1,One.,Un.\n2,Two.,Deux.\n", "3", ["Un.", "Deux."]),
+        ("a.csv", "id,text\n1," + "long " * 100_000, None, ["long " * 100_000]),
+        ("a.tsv", 'id\ttext\n1\t"Hi," I said\n2\t"open\n3\tend\n', None, ['"Hi," I said', '"open', "end"]),
+        ("excel.txt", "id\ttext\n1\tOne\n".encode("utf-16"), "text", ["One"]),
+        ("a.jsonl", '{"post": {"Body": "One"}, "user": {"name": "Ann"}}', "post.body", ["One"]),
+        ("a.jsonl", '{"text": "half \\ud83d"}\n{"text": 7}', None, ["half �", "7"]),
+        ("a.json", '{"text": "One story", "tags": ["a", "b"]}', None, ["One story"]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_columns_and_headers(name, content, column, expected):
+    assert read(save(name, content), column=column) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.txt", "", {}, "a.txt is empty"),
+        ("a.txt", "\ufeff \n\n", {}, "a.txt is empty"),
+        ("a.csv", "id,text\n", {}, "a.csv is empty"),
+        ("a.csv", "id,text\n1,\n", {}, "column text has no text"),
+        ("a.json", "[]", {}, "a.json is empty"),
+        ("a.txt", random.Random(0).randbytes(2000), {}, "binary file"),
+        ("a.txt", bytes(100), {}, "binary file"),
+        ("a.txt", np.arange(60, dtype="<u2").tobytes(), {}, "binary file"),
+        ("a.txt", b"%PDF-1.4\n1 0 obj", {}, "is a PDF"),
+        ("a.png", PNG, {}, "PNG image"),
+        ("a.txt", b"GIF89a\1\0\1\0", {}, "an image"),
+        ("a.doc", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", {}, r"\.docx"),
+        ("a.rtf", b"{\\rtf1 Hello}", {}, "RTF"),
+        ("a.xlsx", zipped({"xl/workbook.xml": ""}), {}, "Excel.*CSV"),
+        ("a.tar.gz", gzip.compress(bytes(257) + b"ustar"), {}, "Unpack it"),
+        ("a.csv", "version https://git-lfs.github.com/spec/v1\n", {}, "git lfs pull"),
+        ("a.docx", "just text", {}, "not what its name says"),
+        ("a.epub", zipped({"META-INF/container.xml": "<container/>"}), {}, "not a whole .epub"),
+        ("a.parquet", FRAME.to_parquet()[:-20], {}, "damaged"),
+        ("a.txt.gz", gzip.compress(WESTERN.encode())[:-12], {}, "damaged"),
+        ("a.zip", zipped({"a.txt": WESTERN})[:-30], {}, "damaged"),
+        ("a.zip", zipped({"a.png": PNG}), {}, "no text files.*a.png"),
+        ("a.txt", "é\nè\n".encode() + b"\xff\n", {}, "line 3.*offset 6.*--encoding"),
+        ("a.txt", "né\n".encode() + "né à côté".encode("cp1252"), {}, "line 2.*mixes two"),
+        ("a.txt", "é\n".encode() * 300_000 + b"\xe9 \n", {}, "line 300001.*offset 900000"),
+        ("a.txt", "你好".encode("gbk"), {"encoding": "utf-8"}, "offset 0.*--encoding"),
+        ("a.txt", "text", {"encoding": "utf-9"}, "--encoding utf-9"),
+        ("a.txt", "text", {"encoding": "base64"}, "not a text encoding"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": oops}\n', {}, "a.jsonl, line 3 is not valid JSON.*oops"),
+        ("a.jsonl", '{"text": "a"}\n' + "[" * 100_000, {}, "line 2.*nested"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"\n{"text": "c"}]', {}, "a.json, line 4"),
+        ("a.json", '[{"text": "a"},\n', {}, "line 2.*where the text ends"),
+        ("a.json", '{"train": [{"a": 1}], "test": [{"a": 2}]}', {}, "several lists: train, test"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', {}, "holds a list.*finetune"),
+        ("a.csv", 'id,text\n1,a\n2,"open\n3,c\n', {}, "a.csv, line 3.*not closed"),
+        ("a.csv", "id,text\n1,a\n2,b, c\n3,d\n", {}, "line 3 has 3 cells"),
+        ("a.csv", "title,body\nA day at sea,We left at dawn\n", {}, "title, body.*--column"),
+        ("a.csv", "question,answer\nIs it going to rain?,Yes\n", {}, "question, answer.*seq2seq"),
+        ("a.csv", "id,age\n1,2\n", {}, "no column of text.*id, age"),
+        ("a.csv", "id,text\n1,a\n", {"column": "txet"}, "no column txet.*id, text"),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_bad_input_names_its_cause(name, content, options, message):
+    with pytest.raises(LmbookError, match=message):
+        read(save(name, content), **options)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("boko.txt", "does not exist.*Did you mean book.txt"),
+        (["book.txt", "missing"], "missing does not exist"),
+        ("*.md", "No file matches"),
+        ("gs://bucket/shards", "gcloud storage cp"),
+        ("demo:nmaes", "Did you mean demo:names"),
+        ("", "empty name"),
+        ([], "is empty"),
+        (42, "type int"),
+        (b"book.txt", "type bytes"),
+        (["one", 2], "Item 2"),
+        ({"text": "one"}, "map each column"),
+    ],
+)
+def test_bad_names_and_objects(data, message):
+    save("book.txt", "words")
+    with pytest.raises(LmbookError, match=message):
+        read(data)
+
+
+def test_text_may_begin_like_a_signature():
+    for text in ("ID3 tags name a song.", "RIFF on that!", "BMW made it.", "Rar! said the lion.", "PAR1 is a gene."):
+        assert read(save("a.txt", text)) == [text]
+
+
+@pytest.mark.parametrize("name", ["bomb.txt.gz", "bomb.zip", "nested.zip", "bomb.docx"])
+def test_an_archive_past_the_limit_is_refused_on_opening(name):
+    megabyte = gzip.compress(b"a" * (1 << 20))
+    make = {
+        "bomb.txt.gz": lambda: megabyte * 5000,
+        "bomb.zip": lambda: zipped({"a.txt": b"a" * (65 << 20)}),
+        "nested.zip": lambda: zipped({f"{number}.gz": megabyte * 10 for number in range(100)}),
+        "bomb.docx": lambda: zipped({"word/document.xml": b" " * (65 << 20)}),
+    }
+    with pytest.raises(LmbookError, match=r"100 times.*64 MiB"):
+        open_corpus(save(name, make[name]()))
+
+
+def test_a_row_past_the_limit_is_refused(monkeypatch):
+    for module in ("tables", "rows"):
+        monkeypatch.setattr(f"lmbook.data.{module}.ROW_LIMIT", 300_000)
+    for name in ("a.jsonl", "a.json"):
+        with pytest.raises(LmbookError, match="longer than 300,000"):
+            read(save(name, json.dumps({"text": "a" * 2_000_000})))
+
+
+def test_a_folder_is_read_in_order_and_left_untouched(capsys):
+    members = {"ch10.txt": "ten", "ch2.md": "two", "sub/ch1.txt": "inner", "empty.txt": "", "cover.png": PNG}
+    members |= {"notes.pdf": "%PDF-1.4", "meta.json": '{"author": "Ann"}', ".git/HEAD": "ref", "~$lock.docx": "x"}
+    members |= {"run/status.json": "{}", "run/train.log": "log", "z.zip": zipped({"b.txt": "b", "a.txt": "a"})}
+    for name, content in members.items():
+        save(f"book [1]/{name}", content)
+    os.symlink("..", "book [1]/sub/loop")
+    before = {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
+    assert read("book [1]") == ["two", "ten", "inner", "a", "b"]
+    assert "Skipped 3 files" in capsys.readouterr().err
+    assert read(["book*/**/ch1.txt", "book [1]/ch2.md"])[-1] == "two"
+    assert before == {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_rather_than_waited_for():
+    os.mkfifo("pipe")
+    with pytest.raises(LmbookError, match="is a pipe"):
+        read("pipe")
+
+
+def test_a_manuscript_is_read_with_its_changes_accepted():
+    document = docx.Document()
+    paragraph = document.add_paragraph("It was ")
+    for change, tag, word in (("del", "delText", "cold"), ("ins", "t", "dark")):
+        paragraph._p.append(parse_xml(f"<w:{change} {nsdecls('w')}><w:r><w:{tag}>{word}</w:{tag}></w:r></w:{change}>"))
+    document.add_paragraph("")
+    document.add_paragraph("Roses\nviolets")
+    document.sections[0].header.paragraphs[0].text = "Page header"
+    document.save("novel.docx")
+    assert read("novel.docx") == ["It was dark\n\nRoses\nviolets\n"]
+    assert read(save("all.zip", zipped({"novel.docx": Path("novel.docx").read_bytes()}))) == read("novel.docx")
+    assert read("novel.docx", lines=True) == ["It was dark", "Roses", "violets"]
+
+
+def test_an_epub_is_read_in_spine_order_without_its_navigation():
+    page = '<?xml version="1.0" encoding="utf-8"?>\n<!DOCTYPE html>\n<html xmlns="http://www.w3.org/1999/xhtml">'
+    page += "<head><title/><style>p {{}}</style></head><body>{}</body></html>"
+    items = (
+        '<item id="n" href="nav.xhtml" properties="nav"/><item id="a" href="a.xhtml"/><item id="b" href="b%201.xhtml"/>'
+    )
+    spine = "".join(f'<itemref idref="{key}"/>' for key in "nba")
+    members = {
+        "META-INF/container.xml": '<container xmlns="urn:c"><rootfile full-path="OPS/book.opf"/></container>',
+        "OPS/book.opf": f'<package xmlns="urn:p"><manifest>{items}</manifest><spine>{spine}</spine></package>',
+        "OPS/nav.xhtml": page.format("Contents"),
+        "OPS/a.xhtml": page.format("<p>The end.</p>"),
+        "OPS/b 1.xhtml": page.format('<h1><a id="x"/>One</h1>\n<div><p>Zoë <em>ran</em>\n  home&#8212;fast.</p></div>'),
+    }
+    assert read(save("a.epub", zipped(members))) == ["One\n\nZoë ran home—fast.\n\nThe end.\n"]
+    with pytest.raises(LmbookError, match="DRM"):
+        read(save("b.epub", zipped(members | {"META-INF/encryption.xml": '<CipherReference URI="OPS/a.xhtml"/>'})))
+
+
+def test_python_objects_give_the_same_records_before_and_after_spooling(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    dataset = Dataset.from_list(RECORDS)
+    with_gap = pd.DataFrame([*RECORDS, {"id": 9}]).assign(when=pd.Timestamp("2024-01-01"))
+    splits = DatasetDict(test=dataset.select([0]), train=dataset)
+    forms = [TEXTS, RECORDS, with_gap, with_gap["text"], np.array(TEXTS), {"text": TEXTS}, dataset, splits]
+    for data in [*forms, dataset.with_format("numpy"), dataset.to_iterable_dataset()]:
+        assert is_in_memory(data) and read(data) == TEXTS
+        assert read(spool(data, tmp_path / "run"), encoding="utf-16") == TEXTS
+    assert read(spool(iter(TEXTS), tmp_path / "run")) == TEXTS
+    assert read(spool(WESTERN, tmp_path / "run"), encoding="gbk") == read(WESTERN) == [WESTERN]
+    splits.save_to_disk("saved")
+    assert read("saved") == TEXTS and read("saved", split="test") == read("saved/test") == TEXTS[:1]
+
+
+def test_spooled_names_work_from_another_folder(tmp_path, monkeypatch):
+    save("here [1]/a.txt", "words")
+    monkeypatch.chdir("here [1]")
+    names = spool(["a.txt", "*.txt"], tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    assert read(names) == ["words", "words"]
+
+
+def test_rows_keep_nested_values_and_aligned_lines():
+    frame = pd.DataFrame({"input_ids": [np.array([1, 70_000])]})
+    assert next(read_rows(frame)).values == {"input_ids": [1, 70_000]}
+    assert [row.values["text"] for row in read_rows(save("a.txt", "one\n\nthree\n"))] == ["one", "", "three"]
+    assert [row.where for row in read_rows(save("a.csv", table()), ReadOptions(percent=66))][2:] == [
+        "a.csv, line 4",
+        "a.csv, line 6",
+    ]
+
+
+def test_percent_takes_a_leading_slice_of_each_source():
+    assert read(save("a.txt", "0123456789" * 100_000), percent=30) == ["0123456789" * 30_000]
+    assert read([save("b.txt", "a\n\nb\nc\nd\n"), save("c.csv", table())], lines=True, percent=50) == [
+        "a",
+        "b",
+        *TEXTS[:3],
+    ]
+    assert read(TEXTS, percent=0.001) == TEXTS[:1]
+
+
+def test_unwrap_reaches_files_and_cells():
+    assert read(save("a.txt", "one\r\ntwo \r\n\r\nthree\r\n"), unwrap=True) == ["one two \n\nthree\n"]
+    assert read("a.txt", unwrap=True, lines=True) == ["one two ", "three"]
+    assert read(["one\ntwo"], unwrap=True) == ["one two"]
+
+
+def test_the_fingerprint_follows_content_and_options_but_not_dates():
+    def fingerprint(data, **options):
+        return open_corpus(data, ReadOptions(**options)).fingerprint()
+
+    first, stat = fingerprint(save("a.txt", "one\ntwo")), os.stat("a.txt")
+    assert fingerprint(save("b.txt", "one\ntwo")) == first
+    others = [fingerprint("a.txt", **change) for change in ({"lines": True}, {"unwrap": True}, {"percent": 50})]
+    save("a.txt", "one\ntoo")
+    os.utime("a.txt", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    others += [fingerprint("a.txt"), fingerprint(["ab", "c"]), fingerprint(["a", "bc"])]
+    assert len({first, *others}) == 7
+
+
+def test_the_size_of_a_small_table_counts_its_text_alone():
+    rows = "".join(json.dumps({"text": "nine char", "junk": "x" * 1000}) + "\n" for _ in range(100))
+    assert open_corpus(save("a.jsonl", rows)).size == 1000
+
+
+LARGE = {
+    "line.txt": lambda count: "word " * 200_000 * count,
+    "unspaced.txt": lambda count: "語" * 330_000 * count,
+    "line.txt.gz": lambda count: gzip.compress(b"word " * 200_000 * count, 1),
+    "novels.jsonl": lambda count: (json.dumps({"text": "word " * 50_000}) + "\n") * 4 * count,
+    "list.json": lambda count: json.dumps([{"text": "word " * 2000}] * 100 * count),
+    "rows.csv": lambda count: "id,text\n" + f"1,{'word ' * 2000}\n" * 100 * count,
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_memory_stays_flat(name):
+    def peak(megabytes):
+        save(name, LARGE[name](megabytes))
+        tracemalloc.start()
+        corpus = open_corpus(name, ReadOptions(lines=True, unwrap=name.endswith("txt")))
+        assert corpus.fingerprint() and max(len(piece.text) for piece in corpus.pieces()) <= 1 << 20
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used
+
+    assert peak(24) < 1.25 * peak(4)
+
+
+def test_plain_text_opens_without_heavy_imports():
+    heavy = {"torch", "transformers", "datasets", "pandas", "pyarrow", "chardet", "huggingface_hub", "lxml", "docx"}
+    script = f"""import sys
+from lmbook.data.corpus import open_corpus
+assert list(open_corpus('a.txt').documents())
+print(sorted({heavy!r} & set(sys.modules)))"""
+    save("a.txt", WESTERN)
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+@given(st.text("ab \n-#語"), st.integers(1, 9))
+def test_where_chunks_are_cut_makes_no_difference(text, size):
+    chunks = cut_up(text, size)
+    assert "".join(piece.text for piece in as_document(chunks, size)) == text
+    lines = "".join(piece.text + "\n" * piece.last for piece in as_lines(chunks, size))
+    assert lines.removesuffix("\n") == text.removesuffix("\n")
+    unwrapped = "".join(unwrap(chunks))
+    assert unwrapped == "".join(unwrap([text])) and "".join(unwrapped.split()) == "".join(text.split())
+
+
+@given(st.lists(st.text() | st.floats(allow_nan=False) | st.dictionaries(st.text(), st.text())), st.integers(1, 40))
+def test_json_read_in_chunks_equals_json_read_whole(values, size):
+    assert [value for value, _, _ in json_values(cut_up(json.dumps(values, indent=1), size), "a.json")] == values
+
+
+@given(st.lists(st.text('ab ,;|\t"\n0é', min_size=1), min_size=1), st.sampled_from(",;\t"))
+def test_any_cells_come_back_from_a_csv(texts, separator):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows([("id", "text"), *enumerate(texts)])
+    assert [row.values["text"] for row in csv_rows([out.getvalue()], "a.csv", ",", None, Findings())] == texts
+
+
+def test_inspect_gives_equal_hashes_for_equal_documents(cli):
+    names = ["clean.csv", "semicolons.csv", "windows.jsonl"]
+    reports = [json.loads(cli("inspect", save(name, FORMS[name]), "--json").out) for name in names]
+    assert {report["sha256"] for report in reports} == {inspect_data(TEXTS).sha256}
+    assert [report["encoding"] for report in reports] == ["utf-8", "cp1252", "utf-16-le"]
+    assert (reports[0]["documents"], reports[0]["characters"]) == (6, sum(map(len, TEXTS)))
+    assert inspect_data(["ab", "c"]).sha256 != inspect_data(["a", "bc"]).sha256
+
+
+def test_inspect_shows_text_as_text(cli):
+    save("a.csv", "<i>,text\n1,<script>x</script> [bold]\x1b[2J\n")
+    result, page = cli("inspect", "a.csv"), inspect_data("a.csv")._repr_html_()
+    assert "[bold]\\x1b[2J" in result.out and "\x1b" not in result.out
+    assert "&lt;script&gt;" in page and "<script>" not in page and "<i>" not in page
+
+
+def test_the_command_line_refuses_bad_text_before_training(cli):
+    for name, content in {"empty.txt": "", "photo.txt": PNG, "missing.txt": None}.items():
+        result = cli("train", name if content is None else save(name, content), "--steps", 1, "--out", "run")
+        assert result.code == 2 and name in result.err and not Path("run").exists()
