@@ -43,6 +43,7 @@ class Status:
     best_valid_loss: float | None = None
     results: dict[str, float] = field(default_factory=dict)
     summary: str = ""
+    spent: dict[str, float] = field(default_factory=dict)  # seconds on each kind of work other than steps
 
 # %% ../../nbs/33_run_folder.ipynb #ba338b97
 def append_row(path: Path, row: dict[str, Any]) -> None:

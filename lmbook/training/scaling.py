@@ -6,6 +6,7 @@
 __all__ = ['Team', 'join_team', 'blocks_of', 'ShardedTeam']
 
 # %% ../../nbs/35_scaling_out.ipynb #13486590
+import atexit
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -36,7 +37,7 @@ class Team(Ranks):
         self.rank, self.size, self.patient = dist.get_rank(), dist.get_world_size(), patient
 
     def connect(self, objective: Objective) -> nn.Module:
-        return DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+        return DistributedDataParallel(objective, gradient_as_bucket_view=True)
 
     def exchanging(self, connected: Any, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else connected.no_sync()
@@ -74,11 +75,17 @@ def join_team(device: torch.device, timeout: timedelta = timedelta(minutes=30)) 
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-    ours = not dist.is_initialized()  # a script may have connected already
-    if ours:
+    if not dist.is_initialized():  # a script may train several models, and connects only once
         dist.init_process_group(backend, timeout=timeout)
-    yield Team(dist.new_group(backend="gloo", timeout=timedelta(days=20)))
-    if ours:  # not after an error: leaving politely means waiting for ranks that may be dead
+    atexit.unregister(_leave)  # after an error, leaving politely would mean waiting for ranks that may be dead
+    team = Team(dist.new_group(backend="gloo", timeout=timedelta(days=20)))
+    yield team
+    team.wait()
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
         dist.destroy_process_group()
 
 # %% ../../nbs/35_scaling_out.ipynb #3d1d110d

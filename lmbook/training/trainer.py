@@ -44,6 +44,7 @@ class State:
     best_step: int | None = None
     since_best: int = 0  # evaluations
     last_row: dict[str, Any] = field(default_factory=dict)
+    spent: dict[str, float] = field(default_factory=dict)
 
 # %% ../../nbs/32_trainer.ipynb #c3714705
 class Budget:
@@ -134,7 +135,7 @@ class Diverged(LmbookError):
     """The numbers in a run stopped being finite."""
 
     def __init__(self, what: str, step: int, lr: float | None, precision: str) -> None:
-        advice = f"The usual cause is too high a learning rate: start again with --lr {(lr or 1e-3) / 10:.2g} or lower"
+        advice = f"The usual cause is too high a learning rate: start again with an --lr well below {lr or 1e-3:g}"
         if precision == "fp16":
             advice = "fp16 overflows easily: start again with --precision bf16 or fp32, or with a lower --lr"
         super().__init__(f"Training diverged: {what} became NaN or infinite at step {step:,}. {advice}.")
