@@ -1,0 +1,406 @@
+"""The studio's panels and the progress displays, without a browser."""
+
+import ast
+import json
+import os
+import shlex
+import subprocess
+import sys
+import threading
+from datetime import UTC, datetime
+from html import unescape
+from pathlib import Path
+from types import SimpleNamespace
+
+import ipywidgets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jupyter_client.manager import start_new_kernel
+
+import lmbook
+from lmbook.bench.watching import PATIENCE, wait_for
+from lmbook.data.tokenizer import save_tokenizer, train_tokenizer
+from lmbook.recipe import RECIPES, TrainRecipe
+from lmbook.settings import LmbookError
+from lmbook.training.run_folder import RunFolder, RunWriter, Status, append_row, list_runs
+from lmbook.ui import play_panel, plots
+from lmbook.ui.form import Draft
+from lmbook.ui.lab import copy_book
+from lmbook.ui.live_chart import live_chart
+from lmbook.ui.panels import Panel
+from lmbook.ui.train_panel import TrainPanel
+
+MARKUP = "<img src=x onerror='alert(1)'>"
+TINY = {"layers": 1, "heads": 2, "width": 32, "vocab_size": 300, "block_size": 16, "batch_size": 4, "log_every": 5}
+
+
+@pytest.fixture(autouse=True)
+def close_panels(monkeypatch):
+    """No panel goes on polling, and no run on training, after its test."""
+    made, arrange = [], Panel.arrange
+    monkeypatch.setattr(Panel, "arrange", lambda panel, *children: (made.append(panel), arrange(panel, *children)))
+    yield
+    for panel in made:
+        with panel.busy:
+            panel.close()
+        panel.wait()
+        if (watch := getattr(panel, "watch", None)) and watch.child:
+            watch.child.process.kill()
+            watch.child.process.wait()
+
+
+def write_run(name, steps=20, sample="a sample", status=None, **options):
+    """A run folder as a trainer would have left it."""
+    run = RunWriter(Path("runs", name).resolve())
+    run.write_recipe(TrainRecipe(steps=steps, **options), "fingerprint")
+    rows = ({"step": step, "seconds": step / 10, "loss": 3 + 1 / step} for step in range(1, steps + 1))
+    (run.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    append_row(run.path / "samples.jsonl", {"step": steps, "text": sample})
+    run.write_status(status or Status("finished", steps, progress=1.0))
+    return run
+
+
+def descendants(widget):
+    yield widget
+    for child in getattr(widget, "children", ()):
+        yield from descendants(child)
+
+
+def page_of(widget):
+    return "".join(part.value for part in descendants(widget) if isinstance(part, ipywidgets.HTML))
+
+
+def upload(setup, name, content, size=None):
+    file = {"name": name, "type": "", "size": len(content) if size is None else size, "content": memoryview(content)}
+    setup.data.upload.value = [file | {"last_modified": datetime.now(UTC)}]
+    setup.wait()
+
+
+def fill(setup, **typed):
+    for name, value in typed.items():
+        setup.form.field(name).control.value = value
+    setup.wait()
+
+
+# Set up
+
+
+@pytest.mark.parametrize("job", RECIPES)
+def test_form_python_and_command_give_the_same_recipe(job, cli, monkeypatch):
+    class ReachedError(Exception):
+        pass
+
+    def run_job(recipe, **_):
+        raise ReachedError(recipe)
+
+    monkeypatch.setattr("lmbook.jobs.launch.run_job", run_job)
+    name = '-Bob\'s $HOME `x`; "y".csv'
+    Path(name).write_text("source,target\nyes,oui\n", encoding="utf-8")
+    setup = lmbook.studio(panel="setup")
+    setup.job.value, setup.data.path.value = job, name
+    typed = {"steps": "2k", "lr": "3e-4", "compile": False, "tensorboard": True, "keep": "last", "save_every": "5m"}
+    typed |= {"sample_prompt": "--once upon ", "valid": f"./{name}\ndemo:prose", "column": "source"}
+    own = {"train": {"weights": "2"}, "finetune": {"add_tokens": "<A B>\n;"}, "seq2seq": {"mend": False}}
+    fill(setup, **typed, **own[job])
+    draft = setup.draft()
+
+    with pytest.raises(ReachedError) as from_python:
+        eval(draft.python(), {"lmbook": lmbook})
+    with pytest.raises(ReachedError) as from_shell:
+        cli(*shlex.split(draft.command())[1:])
+    recipe = from_python.value.args[0]
+    assert recipe.replace(data=f"./{name}") == from_shell.value.args[0]
+    assert (recipe.steps, recipe.time, recipe.compile, recipe.sample_prompt) == (2000, None, False, "--once upon ")
+    assert all(getattr(recipe, key) != RECIPES[job].model_fields[key].default for key in typed | own[job])
+    assert draft.command() in unescape(setup.code.value)
+
+
+@given(st.text(min_size=1))
+def test_any_text_survives_the_shown_python_and_command(text):
+    draft = Draft("train", {"sample_prompt": text})
+    assert ast.parse(draft.python()).body[0].value.keywords[0].value.value == text
+    assert shlex.split(draft.command())[1:] == draft.arguments()
+
+
+@pytest.mark.parametrize(
+    ("typed", "field", "words"),
+    [
+        ({"time": "-5"}, "time", "greater than 0"),
+        ({"width": "100", "heads": "6"}, "heads", "does not divide"),
+        ({"device": "gpu"}, "device", "cuda"),
+        ({"out": "runs/taken"}, "out", "already holds a run"),
+        ({"config": "missing.json"}, "config", "missing.json"),
+        ({"config": "misspelt.json"}, "config", "mean layers"),
+        ({"valid": "missing.txt"}, "valid", "does not exist"),
+        ({"init": "./missing"}, "init", "does not exist"),
+    ],
+)
+def test_a_mistake_shows_beside_its_field_until_it_is_mended(typed, field, words):
+    write_run("taken")
+    Path("misspelt.json").write_text('{"layres": 2}', encoding="utf-8")
+    setup, train, *_ = lmbook.studio().parts
+    fill(setup, **typed)
+    assert words in setup.form.field(field).message.value
+    setup.start_button.click()
+    train.start_button.click()
+    assert words in train.notice.value and train.watch.child is None
+
+    fill(setup, **dict.fromkeys(typed, ""))
+    assert words not in page_of(setup) and not setup.start_button.disabled
+
+
+def test_a_10_mb_upload_arrives_whole_or_is_refused():
+    setup, content = lmbook.studio(panel="setup"), b"0123456789 abcd\n" * 655_360
+    upload(setup, "novel.txt", b"", size=len(content))
+    assert "but 0 arrived" in page_of(setup) and setup.data.names == ("demo:prose",)
+
+    upload(setup, "../../novel.txt", content)
+    (name,) = setup.data.names
+    assert Path(name).parent == Path("runs/uploads") and Path(name).read_bytes() == content
+    assert "Received 10,485,760 bytes" in page_of(setup) and "<b>10,485,760</b>" in setup.data.view.value
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "content", "words"),
+    [
+        ("train", "empty.txt", b"", "empty"),
+        ("train", "scan.pdf", b"%PDF-1.7\n\x00\x01", "PDF"),
+        ("seq2seq", "prose.txt", b"no pairs here\n", "not a table of pairs"),
+        ("seq2seq", "odd.csv", b"english,french\nyes,oui\n", "--source"),
+    ],
+)
+def test_unusable_data_is_explained_before_launch(job, name, content, words):
+    setup = lmbook.studio(panel="setup")
+    setup.job.value = job
+    upload(setup, name, content)
+    assert words in setup.data.view.value and setup.start_button.disabled
+    with pytest.raises(LmbookError, match=words):
+        setup.draft()
+
+
+def test_the_preview_follows_the_job_and_the_reading_options():
+    setup = lmbook.studio(panel="setup")
+    upload(setup, "names.txt", b"ada\nbo\nada\n")
+    fill(setup, lines=True)
+    assert "Records</div><b>3<" in setup.data.view.value and "Repeats</div><b>1<" in setup.data.view.value
+    upload(setup, "words.csv", b"english,french\nyes,oui\n")
+    for job, seen in (("seq2seq", "oui\n→ yes"), ("finetune", "user: oui\nassistant: yes")):
+        setup.job.value = job
+        fill(setup, source="french")
+        assert seen in setup.data.view.value
+
+
+# Train
+
+
+def test_a_double_click_starts_one_run_and_a_killed_one_says_so():
+    setup, train, *_ = lmbook.studio().parts
+    fill(setup, steps="10M", **{name: str(value) for name, value in TINY.items()})
+    setup.start_button.click()
+    child = train.watch.child
+    setup.start_button.click()
+    assert train.watch.child is child
+    wait_for(lambda: "<svg" in train.chart.value and "left" in train.overview.value, "the curve")
+    assert len(list(Path("runs").iterdir())) == 1
+
+    child.process.kill()
+    wait_for(lambda: not train.resume_button.disabled, "the news")
+    assert "killed or crashed" in train.outcome.value and not train.start_button.disabled
+
+
+def test_a_refused_command_shows_its_cause_and_leaves_no_folder():
+    train = TrainPanel(draft=lambda: Draft("train", {"data": ("gone.txt",)}))
+    train.start_button.click()
+    wait_for(lambda: not train.start_button.disabled, "the refusal")
+    assert "gone.txt" in train.outcome.value and "Traceback" not in train.outcome.value
+    assert train.resume_button.disabled and not list(Path("runs").iterdir())
+
+
+def test_stop_works_before_the_run_has_a_folder():
+    train = TrainPanel()
+    train.start_button.click()
+    train.stop_button.click()
+    wait_for(lambda: not train.start_button.disabled, "the stop")
+    assert train.watch.status.state == "stopped" and not train.outcome.value and not list_runs()
+
+
+def test_runs_come_and_go_under_an_open_studio():
+    _, train, _, compare = lmbook.studio().parts
+    assert "No runs yet" in train.overview.value and "No runs yet" in compare.chart.value
+
+    run = write_run("from-a-terminal", status=Status("failed", 20, error="The loss became NaN."))
+    wait_for(lambda: "became NaN" in train.outcome.value and "from-a-terminal" in page_of(compare), "the new run")
+
+    os.renames(run.path, "far/away")
+    wait_for(lambda: "moved or deleted" in train.outcome.value and train.resume_button.disabled, "the loss of it")
+    train.picker.other.value = "nowhere"
+    assert "not a run folder" in train.notice.value
+    train.picker.other.value = "far/away"
+    assert "became NaN" in train.outcome.value and not train.notice.value
+
+
+def test_a_damaged_run_does_not_take_the_studio_down():
+    write_run("sound")
+    (write_run("damaged").path / "recipe.json").write_text("{", encoding="utf-8")
+    _, train, _, compare = lmbook.studio().parts
+    assert "not valid JSON" in train.notice.value and not train.start_button.disabled
+    assert "not valid JSON" in page_of(compare.table) and "<svg" in compare.chart.value
+    train.picker.menu.value = str(Path("runs/sound").resolve())
+    assert "finished" in train.overview.value and not train.notice.value
+
+
+def test_a_long_run_is_read_once_and_drawn_small(monkeypatch):
+    run = write_run("long", steps=100_000)
+    train = TrainPanel(run.path)
+    parsed = []
+    monkeypatch.setattr(plots, "json", SimpleNamespace(loads=lambda line: parsed.append(line) or json.loads(line)))
+    append_row(run.path / "metrics.jsonl", {"step": 100_001, "loss": 2.5})
+    wait_for(lambda: "100,001" in train.overview.value, "the new step")
+    assert len(parsed) == 1 and len(train.chart.value) < 20_000
+
+
+@pytest.mark.parametrize(
+    "log",
+    ["", '{"step": 1, "loss": 0}\n', '{"step": 0, "valid_loss": 3}\n', '{"step": 1, "loss": NaN}\n[]\n\x00\x00\n{"st'],
+)
+def test_thin_or_damaged_logs_still_draw(log):
+    run = write_run("$odd^{$")
+    (run.path / "metrics.jsonl").write_text(log, encoding="utf-8")
+    assert "nan" not in live_chart([plots.Curve(run.path)]).lower()
+    assert plots.to_png(plots.plot_runs([run.path, run.path])).startswith(b"\x89PNG")
+
+
+# Play
+
+
+def test_text_streams_and_stop_keeps_what_was_written(monkeypatch):
+    tokenizer, seen = train_tokenizer(["some text"], 257), threading.Event()
+
+    def stream(prompt, sampling):
+        yield "first"
+        seen.wait(PATIENCE)
+        while True:
+            yield " more"
+
+    writer = SimpleNamespace(tokenizer=tokenizer, kind="causal", has_chat=False, stream=stream)
+    monkeypatch.setattr(play_panel._Shelf, "take", lambda shelf, name: writer)
+    play = lmbook.studio("someone/model", panel="play")
+    play.prompt.value = MARKUP
+    play.generate_button.click()
+    wait_for(lambda: "first" in play.answer.value, "the first piece")
+    play.stop_button.click()
+    seen.set()
+    play.wait()
+    assert "first" in play.answer.value and "<img" not in page_of(play) and not play.generate_button.disabled
+
+
+def test_play_says_why_there_is_nothing_to_play_with():
+    play = lmbook.studio(panel="play")
+    play.generate_button.click()
+    assert "no model to play with" in play.notice.value
+    play.picker.other.value = str(write_run("young").path)
+    assert "has no model yet" in play.notice.value
+
+
+# All of it
+
+
+def test_users_text_stays_text_everywhere():
+    write_run("plain")
+    status = Status("failed", 20, error=MARKUP, summary=MARKUP)
+    run = write_run(MARKUP, sample=MARKUP, status=status, sample_prompt=MARKUP)
+    run.write_line(MARKUP)
+    save_tokenizer(train_tokenizer([MARKUP] * 5, 300), run.model)
+    whole = lmbook.studio(run.path)
+    setup, train, play, compare = whole.parts
+    upload(setup, f"{MARKUP}.txt", MARKUP.encode())
+    fill(setup, sample_prompt=MARKUP)
+    play.prompt.value, train.fold.selected_index = MARKUP, 0
+    wait_for(lambda: train.diary.value, "the log")
+
+    shown = [setup.data.view, setup.code, train.samples, train.outcome, train.diary, play.tokens]
+    for part in [*shown, compare.table, compare.chart, compare.differences]:
+        assert "&lt;" in page_of(part) and "<img" not in page_of(part)
+    fill(setup, time=MARKUP)
+    assert "<img" not in page_of(whole)
+    assert plots.run_html(run.path).count("<img") == 1  # the curve
+
+
+def test_only_core_widgets_and_public_names_are_used():
+    makers = {part.get_state()["_view_module"] for part in descendants(lmbook.studio())}
+    assert makers == {"@jupyter-widgets/controls"}
+    for path in Path(plots.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+                names = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
+                words = ".".join(names).split(".")
+                assert not [word for word in words if word.startswith("_") and not word.endswith("__")], path.name
+
+
+def test_without_widgets_the_studio_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipywidgets", None)
+    with pytest.raises(LmbookError, match=r"\[studio\]"):
+        lmbook.studio()
+
+
+def test_lab_keeps_files_that_it_did_not_write():
+    for path, text in {"book/one.ipynb": "ours", "book/two.ipynb": "ours", "mine/one.ipynb": "there before"}.items():
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text(text, encoding="utf-8")
+    for expected in (["two.ipynb"], []):
+        assert copy_book(Path("book"), Path("mine")) == (expected, ["one.ipynb"])
+    assert Path("mine/one.ipynb").read_text(encoding="utf-8") == "there before"
+
+
+# Progress
+
+
+def test_stop_pressed_while_a_cell_trains():
+    """The notebook's stop button ends a run that would take days, and the live curve becomes a picture."""
+    manager, client = start_new_kernel(startup_timeout=PATIENCE, cwd=os.getcwd())
+
+    def next_display(kind):
+        while kind not in (message := client.get_iopub_msg(timeout=PATIENCE))["content"].get("data", {}):
+            assert message["msg_type"] != "error", message["content"]
+        return message["content"]["data"][kind]
+
+    try:
+        client.execute(f"import lmbook; lmbook.train(out='run', steps='100M', **{TINY})")
+        curves = set()
+        while len(curves) < 2:
+            curves |= {page for page in [next_display("text/html")] if "<svg" in page}
+        manager.interrupt_kernel()
+        assert next_display("image/png")
+        client.get_shell_msg(timeout=PATIENCE)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert RunFolder("run").status().state == "stopped" and Path("run/model/model.safetensors").is_file()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_bar_and_its_cursor_back():
+    script = """
+from types import SimpleNamespace
+from lmbook.ui.progress import progress_callback
+bar = progress_callback()
+fields = dict(step=5, loss=2.5, seconds=1, progress=0.5, tokens_per_second=100, valid_loss=None, last=False)
+bar(SimpleNamespace(**fields, sample="[/bold] \\x1b]0;title\\x07"))
+bar.close()
+"""
+    screen, terminal = os.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "PYTHONIOENCODING": "utf-8"}
+    done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=terminal, env=environment)
+    drawn = os.read(screen, 65536).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert done.returncode == 0 and done.stdout == b"", drawn
+    assert "━" in drawn and "50%" in drawn and "loss 2.500" in drawn
+    assert "[/bold]" in drawn and "\x1b]0;" not in drawn and drawn.rindex("\x1b[?25h") > drawn.rindex("\x1b[?25l")
+
+
+def test_a_log_gets_a_few_plain_lines(cli):
+    result = cli(*Draft("train", TINY | {"steps": 50}).arguments())
+    assert result.code == 0 and "100%  step 50, loss" in result.err
+    assert "\x1b" not in result.err and "\r" not in result.err and result.err.count("%  step") < 25
