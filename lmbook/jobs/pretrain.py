@@ -133,7 +133,7 @@ def plan_run(recipe: TrainRecipe, hardware: Hardware) -> tuple[TrainRecipe, GPTC
         tokenizer = folder and (read_tokenizer(folder) or load_tokenizer(folder))
         tokens = prepare_tokens(recipe, tokenizer=tokenizer, max_tokens=recipe.data_tokens)
 
-    situation, longest = Situation(recipe, hardware, tokens.train_count, speed), longest_block(tokens)
+    situation, longest = Situation(recipe, hardware, tokens.train_count, speed, tokens.records), longest_block(tokens)
     config = start or choose_shape(situation, max(tokens.tokenizer.get_vocab().values()) + 1)
     rows_of = replace(config, block_size=recipe.block_size or min(config.block_size, longest))
     if recipe.block_size is None and config.block_size > longest and not tokens.records:

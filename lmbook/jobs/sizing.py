@@ -21,7 +21,7 @@ def expected_speed(recipe: TrainRecipe, hardware: Hardware) -> float:
     if hardware.device.type != "cpu":
         return 0.2 * measure_flops(hardware) * recipe.devices
     bf16 = hardware.precision == "bf16"
-    one_core = (190e9 if bf16 else 75e9) if recipe.kernels else (70e9 if bf16 else 50e9)
+    one_core = (180e9 if bf16 else 90e9) if recipe.kernels else (70e9 if bf16 else 50e9)
     return one_core * hardware.threads**0.85 * recipe.devices  # small matrices do not share out perfectly
 
 
@@ -37,6 +37,7 @@ class Situation:
     hardware: Hardware
     text_tokens: int
     speed: float = 0.0
+    records: bool = False
 
     @property
     def on_cpu(self) -> bool:
@@ -114,6 +115,8 @@ def plan_reading(recipe: TrainRecipe, hardware: Hardware, text_bytes: int, speed
     vocab_size = recipe.vocab_size or default_vocab_size(text_bytes)
     config = choose_shape(situation, min(vocab_size, 4096))
     if not (recipe.tokenizer or recipe.init):
+        if not recipe.vocab_size and situation.tokens_seen(config) < 3 * situation.text_tokens:
+            vocab_size *= 2  # with text to spare, getting through more of it beats seeing each token often
         recipe = recipe.fill(vocab_size=min(vocab_size, _power_of_two(config.width**1.6, 1024, 32_768)))
     # Half as much again, in case the machine is faster than we think; but tokenizing must not eat the budget.
     useful = min(1.5 * situation.tokens_seen(config), 60_000 * hardware.threads * recipe.time)
@@ -125,7 +128,7 @@ def choose_learning(situation: Situation, config: GPTConfig) -> TrainRecipe:
     rows = situation.batch_size(config)
     seen = situation.tokens_seen(config)
     steps, epochs = seen / (rows * config.block_size), seen / situation.text_tokens
-    repeats = min(1.0, max(0.0, math.log2(max(epochs, 1) / 2) / 4))  # 0 up to two passes, 1 from thirty-two
+    repeats = min(1.0, max(0.0, math.log2(max(epochs, 1) / 3) / 3))  # 0 up to three passes, 1 from twenty-four
 
     shape = ("style", "block_size", "layers", "heads", "width", "mlp_width")
     recipe = situation.recipe.fill(**{name: getattr(config, name) for name in shape}, batch_size=rows)
@@ -133,16 +136,15 @@ def choose_learning(situation: Situation, config: GPTConfig) -> TrainRecipe:
     gentle = 0.3 if recipe.init else 1.0  # a trained model has something to lose
     muon, narrow = recipe.optimizer == "muon", min(1.0, 192 / config.width)
     lr = recipe.lr or gentle * (0.02 * narrow**0.5 if muon else 0.003 * narrow)
-    memory = max(15, min(1.3 * steps / epochs, max(400, steps / 3)))  # in steps
+    # In steps. A pass over a tiny text is too few of them to learn anything in, so we add some.
+    memory = min(1.3 * steps / epochs + 40 * min(1.0, 32 / epochs) ** 0.25, max(400, steps / 3))
 
     chosen: dict[str, Any] = {
         "lr": lr,
         "weight_decay": min(1 / (lr * memory), 4.0) if muon and not recipe.init else 0.1,
-        "dropout": 0.25 * repeats,
-        "bpe_dropout": 0.3 * repeats if config.style == "modern" else 0.0,
-        "final_lr_fraction": (0.05 + 0.3 * repeats)
-        if recipe.average
-        else 0.0,  # averaging does the rest of the settling
+        "dropout": 0.2 * repeats,
+        "bpe_dropout": 0.22 * repeats if config.style == "modern" and not situation.records else 0.0,
+        "final_lr_fraction": (0.05 + 0.25 * repeats) if recipe.average else 0.0,  # averaging does the settling
         "beta1": 0.7 if muon and steps < 5000 else 0.9,
     }
     if muon:
@@ -150,5 +152,6 @@ def choose_learning(situation: Situation, config: GPTConfig) -> TrainRecipe:
     return recipe.fill(
         **{name: float(f"{value:.3g}") for name, value in chosen.items()},
         warmup=round(min(steps / (50 if muon else 15), 200 if muon else 1000)),
-        schedule="linear", decay_fraction=1.0 if recipe.schedule == "cosine" else 0.7, beta2=0.95, epsilon=1e-8, clip=1.0,
+        schedule="linear", decay_fraction=1.0 if recipe.schedule == "cosine" else 0.7, beta2=0.95,
+        epsilon=1e-8, clip=1.0,
     )  # fmt: skip

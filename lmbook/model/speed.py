@@ -26,9 +26,8 @@ def _kernels(like: Tensor) -> Any:
 class _AddNorm(Function):
     @staticmethod
     def forward(ctx: Any, stream: Tensor, branch: Tensor, gain: Tensor) -> Any:
-        batch, length, width = stream.shape
-        unit, out, scales = torch.empty_like(branch), torch.empty_like(branch), stream.new_empty(batch, length)
-        ctx.sizes = (batch * length, width)
+        ctx.sizes = stream.shape  # (B * T, C)
+        unit, out, scales = torch.empty_like(branch), torch.empty_like(branch), stream.new_empty(len(stream))
         call(_kernels(branch).add_norm, *ctx.sizes, stream, branch, gain, unit, scales, out)
         ctx.mark_dirty(stream)
         ctx.save_for_backward(gain, unit, scales)
@@ -45,9 +44,8 @@ class _AddNorm(Function):
 class _SwiGLU(Function):
     @staticmethod
     def forward(ctx: Any, both: Tensor) -> Tensor:
-        batch, length, width = both.shape
-        out = both.new_empty(batch, length, width // 2)
-        ctx.sizes = (batch * length, width // 2)
+        ctx.sizes = len(both), both.shape[1] // 2
+        out = both.new_empty(ctx.sizes)
         call(_kernels(both).swiglu, *ctx.sizes, both, out)
         ctx.save_for_backward(both)
         return out
@@ -64,13 +62,48 @@ def _overwritten(saved: Tensor) -> Tensor:
     torch.autograd.graph.increment_version(saved)
     return saved.detach()
 
+# %% ../../nbs/24_speed.ipynb #47d0e09f
+def _ours_is_faster(x: Tensor, columns: int) -> bool:
+    small = min(x.shape[1], columns) <= (256 if x.dtype == torch.bfloat16 else 512)
+    return small and not any(size % 32 for size in (*x.shape, columns)) and bool(_kernels(x).beats_library())
+
+
+def _times(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
+    columns = w.shape[0 if flipped else 1]
+    if not _ours_is_faster(x, columns):
+        return x @ (w.T if flipped else w)
+    out = x.new_empty(len(x), columns)
+    call(_kernels(x).times, *x.shape, columns, flipped, x, w, torch.empty_like(w), out)
+    return out
+
+
+def _summed_products(d: Tensor, x: Tensor) -> Tensor:
+    if not _ours_is_faster(d, x.shape[1]):
+        return (d.T @ x).float()
+    parts = torch.empty(-(-len(d) // 1024), d.shape[1], x.shape[1])
+    call(_kernels(x).summed_products, *d.shape, x.shape[1], d, x, parts)
+    return parts.sum(dim=0)
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        w = weight.to(x.dtype)
+        ctx.save_for_backward(x, w)
+        return _times(x, w, flipped=True)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        x, w = ctx.saved_tensors
+        return _times(d_out, w, flipped=False), _summed_products(d_out, x)
+
 # %% ../../nbs/24_speed.ipynb #a74ab8be
 class _Attend(Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, q_gain: Tensor, k_gain: Tensor, turns: Tensor) -> Tensor:
-        batch, length, width = qkv.shape[0], qkv.shape[1], qkv.shape[2] // 3
+        batch, length, width = len(qkv) // len(turns), len(turns), qkv.shape[1] // 3
         heads = width // len(q_gain)
-        out, log_totals = qkv.new_empty(batch, length, width), turns.new_empty(batch, heads, length)
+        out, log_totals = qkv.new_empty(len(qkv), width), turns.new_empty(batch, heads, length)
         ctx.sizes = (batch, length, heads, len(q_gain))
         call(_kernels(qkv).attend, *ctx.sizes, qkv, q_gain, k_gain, turns, out, log_totals)
         ctx.save_for_backward(qkv, q_gain, k_gain, turns, out, log_totals)
@@ -89,15 +122,15 @@ class _Loss(Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, learning: bool) -> Tensor:
         vocab_size = len(weight)
-        head = F.pad(weight.to(hidden.dtype), (0, 0, 0, -vocab_size % 16))
+        head = F.pad(weight.to(hidden.dtype), (0, 0, 0, -vocab_size % 32))
         losses, d_hidden, d_weight = torch.empty(len(hidden)), torch.empty_like(hidden), torch.zeros_like(weight)
-        rows = max(256, 2**21 // vocab_size)
+        rows = max(1, 2**13 // vocab_size) * 256
         for x, wanted, loss, d_x in zip(*(t.split(rows) for t in (hidden, targets, losses, d_hidden)), strict=True):
-            logits = x @ head.T
+            logits = _times(x, head, flipped=True)
             call(_kernels(x).cross_entropy, len(x), vocab_size, len(head), logits, wanted, loss)
             if learning:  # `logits` now holds their own gradient
-                torch.mm(logits, head, out=d_x)
-                d_weight += (logits.T @ x)[:vocab_size]
+                d_x.copy_(_times(logits, head, flipped=False))
+                d_weight += _summed_products(logits, x)[:vocab_size]
         ctx.save_for_backward(d_hidden, d_weight)
         return losses.sum()
 
@@ -124,16 +157,17 @@ def fast_loss(model: GPT, inputs: Tensor, targets: Tensor, mask: Tensor | None =
     angles = rotary_angles(torch.arange(inputs.shape[1]), config.width // config.heads)
     turns = torch.cat([angles.cos(), angles.sin()], dim=-1)  # (T, D)
     table = model.embedding.weight
-    branch = F.embedding(inputs, table)  # (B, T, C)
-    branch = (model.dropout(branch) if mask is None else branch * mask).to(dtype).contiguous()
+    branch = F.embedding(inputs.flatten(), table)  # (B * T, C)
+    branch = (model.dropout(branch) if mask is None else branch * mask.flatten(0, 1)).to(dtype).contiguous()
     stream = torch.zeros(branch.shape)
     layer: Any
     for layer in model.layers:
         attention, mlp = layer.attention, layer.mlp
         stream, x = _AddNorm.apply(stream, branch, layer.attention_norm.weight)
-        x = _Attend.apply(attention.qkv(x), attention.q_norm.weight, attention.k_norm.weight, turns)
-        stream, x = _AddNorm.apply(stream, attention.out(x), layer.mlp_norm.weight)
-        branch = mlp.down(_SwiGLU.apply(mlp.up(x)))
+        qkv = _Linear.apply(x, attention.qkv.weight)
+        x = _Attend.apply(qkv, attention.q_norm.weight, attention.k_norm.weight, turns)
+        stream, x = _AddNorm.apply(stream, _Linear.apply(x, attention.out.weight), layer.mlp_norm.weight)
+        branch = _Linear.apply(_SwiGLU.apply(_Linear.apply(x, mlp.up.weight)), mlp.down.weight)
     _, x = _AddNorm.apply(stream, branch, gain)
     head = table if config.tied else model.head_weight
-    return _Loss.apply(x.flatten(0, 1), head, targets.long().flatten().contiguous(), torch.is_grad_enabled())
+    return _Loss.apply(x, head, targets.long().flatten().contiguous(), torch.is_grad_enabled())
