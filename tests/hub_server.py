@@ -200,7 +200,7 @@ class Hub(ThreadingHTTPServer):
 @pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
     import datasets.config
-    from huggingface_hub import constants
+    from huggingface_hub import constants, hf_api
 
     server, home = Hub(monkeypatch), tmp_path_factory.mktemp("huggingface")
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -217,6 +217,7 @@ def hub(monkeypatch, tmp_path_factory):
             if hasattr(module, key):
                 monkeypatch.setattr(module, key, value if key in switches else str(value))
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)  # the client behind functions such as list_repo_files
     monkeypatch.setattr(
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
     )

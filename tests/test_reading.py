@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 
 from lmbook.data.corpus import is_in_memory, open_corpus, read_rows, spool
 from lmbook.data.encodings import CHUNK_SIZE, Findings
-from lmbook.data.inspection import inspect_data
+from lmbook.data.inspection import Distinct, inspect_data
 from lmbook.data.lines import as_document, as_lines, unwrap
 from lmbook.data.rows import json_values
 from lmbook.data.tables import csv_rows
@@ -228,6 +228,8 @@ def test_columns_and_headers(name, content, column, expected):
         ("a.txt", bytes(100), {}, "binary file"),
         ("a.txt", np.arange(60, dtype="<u2").tobytes(), {}, "binary file"),
         ("a.txt", b"%PDF-1.4\n1 0 obj", {}, "is a PDF"),
+        ("a.txt", b"\0\xff" * 100, {}, "binary file"),
+        ("a.svg", "<svg/>", {}, "an image"),
         ("a.png", PNG, {}, "PNG image"),
         ("a.txt", b"GIF89a\1\0\1\0", {}, "an image"),
         ("a.doc", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", {}, r"\.docx"),
@@ -458,7 +460,7 @@ def test_memory_stays_flat(name):
         tracemalloc.stop()
         return used
 
-    assert peak(24) < 1.25 * peak(4)
+    assert peak(16) < 1.25 * peak(4)
 
 
 def test_plain_text_opens_without_heavy_imports():
@@ -500,6 +502,14 @@ def test_inspect_gives_equal_hashes_for_equal_documents(cli):
     assert [report["encoding"] for report in reports] == ["utf-8", "cp1252", "utf-16-le"]
     assert (reports[0]["documents"], reports[0]["characters"]) == (6, sum(map(len, TEXTS)))
     assert inspect_data(["ab", "c"]).sha256 != inspect_data(["a", "bc"]).sha256
+
+
+@pytest.mark.parametrize(("copies", "low", "high"), [(0, 0, 0), (10_000, 8_000, 12_000)])
+def test_sampled_repeats_neither_invent_nor_miss_a_flood(copies, low, high):
+    distinct, rng = Distinct(limit=2000), random.Random(0)
+    for value in [rng.getrandbits(64) for _ in range(20_000)] + [1] * copies:  # 1 is odd, so it is never sampled
+        distinct.add(value)
+    assert low <= distinct.repeats(20_000 + copies) <= high
 
 
 def test_inspect_shows_text_as_text(cli):

@@ -104,21 +104,27 @@ class Source:
     def pieces(self) -> Iterator[Piece]:
         """Every document in order, a piece at a time."""
         left = self._wanted
-        self.findings = findings = _start_findings(self)
-        for piece in _all_pieces(self, findings):
-            if len(findings.notes) > len(self._said):
-                self._say()
+        self.findings = _start_findings(self)
+        for piece in _all_pieces(self, self.findings):
+            self.say_findings()
             if left is not None:
                 left -= piece.last if self.records else len(piece.text)
                 if left <= 0:
                     yield Piece(piece.text[: len(piece.text) + left], True)
                     return
             yield piece
-        self._say()
+        self.say_findings()
 
     def fingerprint(self) -> str:
         """A value that changes whenever the documents might. Paths and dates play no part in it."""
         return _fingerprint(self)
+
+    def say_findings(self) -> None:
+        """Pass on whatever the user has not heard yet."""
+        if len(self.findings.notes) > len(self._said):
+            for kind in [kind for kind in self.findings.notes if kind not in self._said]:
+                self._said.add(kind)
+                note(self.findings.notes[kind])
 
     @cached_property
     def _wanted(self) -> int | None:
@@ -130,11 +136,6 @@ class Source:
                 total += piece.last if self.records else len(piece.text)
                 advance(len(piece.text))
         return max(1, round(total * self.options.percent / 100))
-
-    def _say(self) -> None:
-        for kind in [kind for kind in self.findings.notes if kind not in self._said]:
-            self._said.add(kind)
-            note(self.findings.notes[kind])
 
 # %% ../../nbs/10_corpus.ipynb #53c4090b
 def _all_pieces(source: Source, findings: Findings) -> Iterator[Piece]:
@@ -379,9 +380,9 @@ def read_rows(data: Any, options: ReadOptions = ReadOptions()) -> Iterator[Row]:
             wanted = max(1, round(total * options.percent / 100))
         source.findings = findings = _start_findings(source)
         for row in islice((row for part in parts for row in _rows(part, options, findings)), wanted):
-            if len(findings.notes) > len(source._said):
-                source._say()
+            source.say_findings()
             yield row
+        source.say_findings()
 
 # %% ../../nbs/10_corpus.ipynb #31ce76f0
 def spool(data: Any, folder: Path, options: ReadOptions = ReadOptions()) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ def marked_encoding(head: bytes) -> str | None:
             return encoding
     even, odd = head[0:4096:2], head[1:4096:2]
     for encoding, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if high.count(0) > max(1, 0.4 * len(high)) and low.count(0) < 0.1 * len(low):
+        if high.count(0) > max(1, 0.4 * len(high)) and sum(0 < byte < 128 for byte in low) > 0.6 * len(low):
             return encoding
     return None
 
@@ -104,6 +104,8 @@ def decode_stream(stream: IO[bytes], name: str, encoding: str | None, findings: 
     encoding = _named_encoding(encoding, marked) if encoding else marked
     if encoding:
         findings.encodings[encoding] = None
+    if marked and not chunk.startswith("\ufeff".encode(marked)):
+        findings.add(marked, f"{name} has no byte-order mark; guessed {marked} from its zero bytes.")
     decoder = codecs.getincrementaldecoder(encoding or "ascii")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     offset, line = 0, 1

@@ -36,7 +36,10 @@ class Distinct:
 
     def repeats(self, total: int) -> int:
         """How many of the `total` hashes had been seen before."""
-        return total - len(self.kept) * self.one_in if self.kept.total() > len(self.kept) else 0
+        estimate, certain = total - len(self.kept) * self.one_in, self.kept.total() - len(self.kept)
+        noise = 3 * self.one_in * len(self.kept) ** 0.5
+        # A small difference between two large numbers is mostly chance, so then we scale up the repeats that we saw.
+        return estimate if estimate > noise else certain * self.one_in
 
 # %% ../../nbs/10i_inspection.ipynb #32c163c3
 @dataclass(frozen=True)
@@ -150,7 +153,7 @@ def inspect_data(data: Any, options: ReadOptions = ReadOptions()) -> Inspection:
         files=sum(isinstance(part, File) for source in corpus.sources for part in source.parts),
         skipped_files=sum(len(source.skipped) for source in corpus.sources),
         blanks=sum(each.blanks for each in found),
-        repeats=max(0, distinct.repeats(lengths.total())),
+        repeats=distinct.repeats(lengths.total()),
         repeats_estimated=distinct.one_in > 1,
         encoding=", ".join(dict.fromkeys(encoding for each in found for encoding in each.encodings)) or None,
         columns=list(dict.fromkeys(column for each in found for column in each.columns)),

@@ -76,6 +76,8 @@ def check_text(head: bytes, name: str, encoding: str | None) -> None:
     for signature, (what, way_out) in _SIGNATURES.items():
         if (controls or not signature[:1].isalpha()) and re.match(signature, head, re.DOTALL):
             raise NotText(f"{name} is {what}, not text. {way_out}")
+    if re.search(r"\.(png|jpe?g|gif|webp|svg|pdf)$", name, re.IGNORECASE):
+        raise NotText(f"{name} is named as an image or a PDF. If it does hold text to learn from, rename it .txt.")
     if controls > max(1, len(text) / 100):
         raise NotText(f"{name} is a binary file, not text. {_CONVERT} If it is UTF-16, pass --encoding utf-16.")
 
@@ -251,7 +253,8 @@ def missing(name: str) -> LmbookError:
     beside = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
     nearest = get_close_matches(path.name, beside, n=1, cutoff=0.7)
     way_out = f"Did you mean {shown(path.parent / nearest[0])}?" if nearest else "Check the path."
-    hub = "" if nearest or path.suffix or len(path.parts) > 1 else " A dataset on the Hub is named owner/name."
+    could_be_dataset = not nearest and not path.suffix and not path.is_absolute() and len(path.parts) < 3
+    hub = " For a dataset on the Hub, write hf://datasets/owner/name." if could_be_dataset else ""
     return LmbookError(f"{shown(name)[:300]} does not exist: there is no such file or folder. {way_out}{hub}")
 
 # %% ../../nbs/10b_sources.ipynb #870eebcb

@@ -47,11 +47,11 @@ def is_hub_id(name: str) -> bool:
 def without_paths(value: Any, key: str = "") -> Any:
     """Settings with no login in them, and with each local path cut down to its last part."""
     if isinstance(value, dict):
-        secret = ("token", "hub_token", "use_auth_token")
-        return {name: without_paths(each, name) for name, each in value.items() if name not in secret}
+        dropped = re.compile(r"(hub_|use_auth_)?token|\w+_(file|dir)")  # a loader finds these for itself
+        return {name: without_paths(each, name) for name, each in value.items() if not dropped.fullmatch(name)}
     if isinstance(value, list):
         return [without_paths(each, key) for each in value]
-    names_a_place = re.search(r"(path|_file|_dir)$|^(data|valid|model|init|tokenizer|config)$", key)
+    names_a_place = re.search(r"path$|^(data|valid|model|init|tokenizer|config)$", key)
     if isinstance(value, str) and names_a_place and not is_hub_id(value):
         return PureWindowsPath(value).name  # this class knows both kinds of slash
     return value
