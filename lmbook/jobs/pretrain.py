@@ -24,8 +24,8 @@ from torch import Tensor, nn
 from ..data.blocks import Batch, Blocks, held_out_batches
 from ..data.store import Tokens
 from ..data.tokenizer import load_tokenizer, save_tokenizer
-from ..data.tokens import prepare_tokens, text_size
-from .sizing import Situation, choose_learning, choose_shape, expected_speed, plan_reading
+from ..data.tokens import prepare_tokens
+from .sizing import SHAPE, Situation, choose_learning, choose_shape, expected_speed, plan_reading
 from .spelling import SpeltEmbedding, fold_spelling, spelling_traits, split_tokens, token_halves
 from ..model.attention_kernel import load_kernels
 from ..model.folder import ModelInfo, find_model, load_gpt, read_config, read_tokenizer, save_gpt, write_info
@@ -50,7 +50,7 @@ def starting_shape(recipe: TrainRecipe, folder: Path) -> GPTConfig:
             f"--init {recipe.init} is not a GPT that `lmbook train` can build. "
             f"To train it further, use: lmbook finetune DATA --model {recipe.init}"
         )
-    for name in ("style", "layers", "heads", "width", "mlp_width", "vocab_size", "tokenizer", "spelling"):
+    for name in (*SHAPE, "vocab_size", "tokenizer", "spelling"):
         asked, has = getattr(recipe, name), getattr(config, name, None)
         if asked and asked != has:
             own = f", which has {has}" if has else ""
@@ -120,6 +120,8 @@ def plan_run(recipe: TrainRecipe, hardware: Hardware) -> tuple[TrainRecipe, GPTC
         recipe = recipe.replace(time=60)
     folder = find_model(recipe.init) if recipe.init else None
     start = starting_shape(recipe, folder) if folder else None
+    if start:
+        recipe = recipe.fill(**{name: getattr(start, name) for name in SHAPE})
     asked, allowed = recipe.kernels, _kernels_allowed(recipe, hardware)
     recipe = recipe.fill(device=hardware.device.type).replace(precision=hardware.precision)
     recipe = recipe.replace(kernels=allowed and compiler() is not None)
@@ -128,8 +130,7 @@ def plan_run(recipe: TrainRecipe, hardware: Hardware) -> tuple[TrainRecipe, GPTC
     with ThreadPoolExecutor(1) as helper:
         if allowed:
             helper.submit(load_kernels, hardware.precision == "bf16")
-        if recipe.time and (recipe.layers is None or recipe.data_tokens is None):
-            recipe = plan_reading(recipe, hardware, text_size(recipe), speed)
+        recipe = plan_reading(recipe, hardware, speed)
         tokenizer = folder and (read_tokenizer(folder) or load_tokenizer(folder))
         tokens = prepare_tokens(recipe, tokenizer=tokenizer, max_tokens=recipe.data_tokens)
 
