@@ -220,15 +220,12 @@ def run_job(
 ) -> Path:
     """Carry out `recipe`, and return the run folder.
 
-    `started` is the `time.monotonic()` from which a time budget counts. `data` and `valid` are data held in memory, which
-    take the place of the recipe's. An interrupt saves the run and then raises KeyboardInterrupt.
+    `started` is the `time.monotonic()` from which a time budget counts. `data` and `valid` are data held in memory,
+    in place of the recipe's. An interrupt saves the run and then raises KeyboardInterrupt.
     """
     held = {name: value for name, value in {"data": data, "valid": valid}.items() if value is not None}
-    if _under_torchrun() and recipe.devices not in (
-        1,
-        int(os.environ["WORLD_SIZE"]),
-        int(os.environ["LOCAL_WORLD_SIZE"]),
-    ):
+    counts = ("1", os.environ.get("WORLD_SIZE"), os.environ.get("LOCAL_WORLD_SIZE"))
+    if _under_torchrun() and str(recipe.devices) not in counts:
         raise LmbookError(f"--devices {recipe.devices} is not the number of ranks that torchrun started. Leave it out.")
     if recipe.devices == 1 or _under_torchrun():
         return train_here(recipe, held, callbacks, started or time.monotonic())
@@ -248,5 +245,5 @@ def resume_job(
     stored = RunFolder(Path(folder)).recipe()
     if devices is None:
         devices = 1 if _under_torchrun() or RunFolder(Path(folder)).status().state == "finished" else stored.devices
-    recipe = type(stored)(out=folder, resume=True, device=device or stored.device, devices=devices)
+    recipe = type(stored)(out=Path(folder), resume=True, device=device or stored.device, devices=devices)
     return run_job(recipe, callbacks=callbacks, started=started)

@@ -112,7 +112,7 @@ def _tidy(run: RunWriter, made: Sequence[Path]) -> None:
 
 # %% ../../nbs/44a_placing.ipynb #e7ac4f19
 CHANGEABLE = {
-    *("data", "valid", "strategy", "compile", "micro_batch", "publish", "public", "tensorboard"),
+    *("data", "valid", "precision", "strategy", "compile", "micro_batch", "publish", "public", "tensorboard"),
     *("save_every", "keep_checkpoints", "log_every", "sample_every", "sample_prompt", "sample_tokens", "sample_top_k"),
 }
 
@@ -140,7 +140,9 @@ def stored_recipe(asked: Recipe) -> Recipe:
             )
     device = asked.device or stored.device
     if (device or "").partition(":")[0] != (stored.device or "").partition(":")[0] and device != "auto":
-        changes |= {"precision": "auto", "compile": False}  # what suited the old device may not exist on the new
+        changes = {"precision": None, "compile": False} | changes  # what suited the old device may not suit the new
+    elif (stored.device or "").startswith("cuda") and first.get("precision") in (None, "auto"):
+        changes = {"precision": first.get("precision")} | changes  # a cluster may hand us an older GPU this time
     return stored.replace(**changes, resume=True, device=device, devices=asked.devices)
 
 # %% ../../nbs/44a_placing.ipynb #6a9acff6

@@ -139,6 +139,10 @@ def _read_status(path: Path) -> Status:
 def _read_recipe(path: Path) -> tuple[Recipe, str]:
     if not is_run(path):
         cause = "it has no recipe.json" if path.exists() else "there is no such folder"
+        if (path / ".lock").exists():
+            raise LmbookError(
+                f"{shown(path)} has not reached its first step. If it was killed, give its command again."
+            )
         raise LmbookError(f"{shown(path)} is not a run: {cause}. `lmbook runs` lists the runs.")
     values = _read_object(path / "recipe.json")
     job, fingerprint = values.pop("job", None), values.pop("fingerprint", "")
@@ -148,7 +152,8 @@ def _read_recipe(path: Path) -> tuple[Recipe, str]:
         # Elsewhere a leading inputs/ would be the user's own folder, but their paths are stored absolute.
         names = values.get(key, ())
         values[key] = [os.path.abspath(path / name) if name.startswith("inputs/") else name for name in names]
-    return RECIPES[job](**values | {"out": path}), fingerprint
+    values["out"] = path
+    return RECIPES[job](**values), fingerprint
 
 # %% ../../nbs/33_run_folder.ipynb #8469104a
 class RunWriter(RunFolder):
@@ -237,14 +242,15 @@ def list_runs(folder: str | Path | None = None) -> list[RunFolder]:
 # %% ../../nbs/33_run_folder.ipynb #d7d01f59
 def compare_runs(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """A row for each run: how it did, and the settings in which it differs from the others."""
-    rows, settings = [], []
+    rows: list[dict[str, Any]] = []
+    settings = []
     for run in runs:
         try:
             recipe, status, metrics = run.recipe(), run.status(), run.metrics()
         except LmbookError as error:
             rows.append({"run": shown(run.path), "state": "unreadable", "error": str(error)})
             continue
-        row = {"run": shown(run.path), "job": recipe.job, "state": status.state, "step": status.step}
+        row: dict[str, Any] = {"run": shown(run.path), "job": recipe.job, "state": status.state, "step": status.step}
         row |= {"seconds": round(status.seconds, 1), "parameters": status.parameters}
         row |= {"loss": metrics[-1].get("loss") if metrics else None, "best_valid_loss": status.best_valid_loss}
         rows.append(row)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -105,7 +105,7 @@ class ShardedTeam(Team):
 
     def place(self, task: Task, hardware: Hardware) -> Objective:
         objective = Objective(task, task.skeleton())
-        model, mesh = objective.model, DeviceMesh.from_group(dist.group.WORLD, hardware.device.type)
+        model, mesh = objective.model, init_device_mesh(hardware.device.type, (self.size,))
         computed = {name: buffer for name, buffer in model.named_buffers() if not buffer.is_meta}
         for unit in (*blocks_of(model), objective):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)

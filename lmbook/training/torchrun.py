@@ -143,7 +143,7 @@ def supervise(command: list[str], devices: int, run: RunFolder, callbacks: Seque
                 if errors and not ended:
                     run.request_stop()
         printed = output.read_text(encoding="utf-8", errors="replace")
-    if errors or "interrupted" in outcome:
+    if errors or ("interrupted" in outcome and not process.returncode):  # the survivors of a crash are interrupted too
         raise errors[0] if errors else KeyboardInterrupt
     if outcome.get("micro_batch"):
         raise OutOfMemory("A device", outcome["micro_batch"])
@@ -186,6 +186,9 @@ def _explain_death(run: RunFolder, printed: str) -> str:
     opening = "One of the ranks crashed or was killed, so all were ended. If nobody killed it, memory may have run out."
     if not is_run(run.path):
         return f"{opening} They printed:\n{printed[-4000:]}"
+    message = f"{opening} What they printed is in the run's train.log. Continue with: lmbook resume {shown(run.path)}"
     with suppress(OSError):
         RunWriter(run.path).write_line(printed)
-    return f"{opening} What they printed is in the run's train.log. Continue with: lmbook resume {shown(run.path)}"
+        if run.status().state != "finished":
+            RunWriter(run.path).update_status(state="failed", error=message)
+    return message

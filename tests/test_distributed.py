@@ -1,0 +1,287 @@
+"""Real ranks on gloo, over loopback. Starting them is slow, so one start serves many checks."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import lmbook
+from lmbook.data.demo import demo_prose
+from lmbook.recipe import TrainRecipe
+from lmbook.settings import LmbookError
+from lmbook.training.hardware import Hardware
+from lmbook.training.run_folder import RunFolder
+from lmbook.training.task import CountingTask
+from lmbook.training.torchrun import torchrun_environment
+from lmbook.training.trainer import Trainer
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX processes")
+
+OPTIMIZERS = ("adamw", "muon", "adafactor")
+# Seven rows cut unevenly, with accumulation; and one row, which leaves a rank with nothing.
+SHAPES = {"uneven": {"batch_size": 7, "micro_batch": 2}, "starved": {"batch_size": 1}}
+GPT = {"layers": 2, "heads": 1, "width": 32, "block_size": 16, "batch_size": 5, "vocab_size": 281, "kernels": False}
+GPT |= {"device": "cpu", "precision": "fp32", "steps": 8, "log_every": 1, "eval_every": 3, "eval_steps": 2}
+GPT |= {"average": 0.8, "dropout": 0.0, "sample_tokens": 4, "sample_every": 4}
+
+RANK = """
+import json, sys, time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import lmbook
+from lmbook.jobs import launch, pretrain
+from lmbook.recipe import TrainRecipe
+from lmbook.settings import LmbookError
+from lmbook.training.checkpoints import gather
+from lmbook.training.hardware import Hardware
+from lmbook.training.scaling import join_team
+from lmbook.training.task import CountingTask
+from lmbook.training.trainer import Trainer
+
+optimizers, shapes, gpt = json.loads(sys.argv[1])
+cpu, report = Hardware(torch.device("cpu")), {}
+
+def held(tensors):
+    return sum((tensor.to_local() if hasattr(tensor, "to_local") else tensor).numel() for tensor in tensors)
+
+with join_team(cpu.device) as team:
+    for strategy, ranks in {"ddp": team, "fsdp": team.sharding()}.items():
+        for optimizer in optimizers:
+            for shape, options in shapes.items():
+                trainer = Trainer(CountingTask(TrainRecipe(steps=5, optimizer=optimizer, **options)), cpu, ranks)
+                trainer.fit()
+                weights = gather(trainer, trainer.parameters)
+                if team.rank == 0:
+                    save_file(weights, f"{strategy}-{optimizer}-{shape}.safetensors")
+                memory = [value for state in trainer.optimizers[0].state.values() for value in state.values()]
+                tensors = filter(torch.is_tensor, [*trainer.model.parameters(), *memory])
+                report[f"{strategy}-{optimizer}"] = held(tensors)
+
+pause = [lambda step: step.step == 4 and step.stop()]
+make_task, order = pretrain.make_task, Path("order.txt")
+
+def slow_make_task(recipe, hardware):
+    time.sleep(0.5 * (team.rank == 0))
+    task = make_task(recipe, hardware)
+    with order.open("a") as file:
+        file.write(str(team.rank))
+    return task
+
+pretrain.make_task = slow_make_task
+lmbook.train("text.txt", out="ddp", **gpt)
+pretrain.make_task = make_task
+
+for optimizer in optimizers:
+    options = gpt | {"strategy": "fsdp", "optimizer": optimizer}
+    lmbook.train("text.txt", out=f"fsdp-{optimizer}", **options)
+    lmbook.train("text.txt", out=f"fsdp-{optimizer}-paused", callbacks=pause, **options).resume()
+lmbook.train("text.txt", out="from-two", strategy="fsdp", callbacks=pause, **gpt)
+lmbook.train("text.txt", out="from-one", strategy="fsdp", resume=True)
+
+def refusal(**options):
+    try:
+        lmbook.train("text.txt", **gpt | options)
+    except LmbookError as error:
+        return str(error)
+
+report["taken"] = refusal(out="ddp")
+report["diverged"] = refusal(out="nan", lr=1e30, optimizer="adamw")
+
+def make_big_task(recipe, hardware):
+    task = make_task(recipe, hardware)
+    task.memory_bytes = hardware.free_bytes + 1000
+    return task
+
+pretrain.make_task = make_big_task
+lmbook.train("text.txt", out="big", **gpt | {"steps": 1})
+Path(f"report-{team.rank}.json").write_text(json.dumps(report))
+"""
+
+
+def pause(step):
+    if step.step == 4:
+        step.stop()
+
+
+def weights_of(folder):
+    return load_file(Path(folder, "model", "model.safetensors"))
+
+
+def assert_same_run(folder, reference):
+    torch.testing.assert_close(weights_of(folder), weights_of(reference), atol=2e-4, rtol=0)
+    ours, theirs = RunFolder(folder).metrics(), RunFolder(reference).metrics()
+    for name in ("step", "tokens", "loss", "grad_norm", "valid_loss"):
+        assert [row.get(name, 0) for row in ours] == pytest.approx([row.get(name, 0) for row in theirs], rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def two_nodes(tmp_path_factory):
+    """The folder in which two torchruns, of one rank each, have carried out `RANK`."""
+    folder = tmp_path_factory.mktemp("nodes")
+    (folder / "text.txt").write_text(demo_prose()[:4000], encoding="utf-8")
+    (folder / "rank.py").write_text(RANK, encoding="utf-8")
+    lmbook.train(folder / "text.txt", out=folder / "one", **GPT)
+    lmbook.train(folder / "text.txt", out=folder / "from-one", callbacks=[pause], **GPT)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    nodes = []
+    try:
+        for node in range(2):
+            command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
+            command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+            command += ["rank.py", json.dumps([OPTIMIZERS, SHAPES, GPT])]
+            with (folder / f"node-{node}.log").open("wb") as log:
+                nodes.append(subprocess.Popen(command, cwd=folder, env=torchrun_environment(2), stdout=log, stderr=log))
+        codes = [node.wait(timeout=900) for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert codes == [0, 0], [(folder / f"node-{node}.log").read_text(encoding="utf-8")[-3000:] for node in range(2)]
+    return folder
+
+
+def reports(folder):
+    return [json.loads((folder / f"report-{rank}.json").read_bytes()) for rank in range(2)]
+
+
+def test_two_ranks_give_the_weights_of_one(two_nodes):
+    for optimizer in OPTIMIZERS:
+        for shape, options in SHAPES.items():
+            recipe = TrainRecipe(steps=5, optimizer=optimizer, batch_size=options["batch_size"])
+            alone = Trainer(CountingTask(recipe), Hardware(torch.device("cpu")))
+            alone.fit()
+            for strategy in ("ddp", "fsdp"):
+                weights = load_file(two_nodes / f"{strategy}-{optimizer}-{shape}.safetensors")
+                torch.testing.assert_close(weights, alone.parameters, atol=1e-4, rtol=0)
+        for report in reports(two_nodes):
+            assert report[f"fsdp-{optimizer}"] / report[f"ddp-{optimizer}"] == pytest.approx(0.5, abs=0.05)
+
+    assert_same_run(two_nodes / "ddp", two_nodes / "one")
+    for optimizer in OPTIMIZERS:
+        lmbook.train(two_nodes / "text.txt", out=optimizer, optimizer=optimizer, **GPT)
+        assert_same_run(two_nodes / f"fsdp-{optimizer}", Path(optimizer))
+
+
+def test_resuming_is_exact_on_the_same_ranks_and_close_on_others(two_nodes):
+    for optimizer in OPTIMIZERS:
+        paused, straight = (weights_of(two_nodes / f"fsdp-{optimizer}{ending}") for ending in ("-paused", ""))
+        torch.testing.assert_close(paused, straight, atol=0, rtol=0)
+    lmbook.load(two_nodes / "from-two").resume()
+    assert_same_run(two_nodes / "from-two", two_nodes / "one")
+    assert_same_run(two_nodes / "from-one", two_nodes / "one")
+
+
+def test_the_first_rank_reads_first_and_speaks_alone_and_all_hear_a_refusal(two_nodes):
+    assert (two_nodes / "order.txt").read_text(encoding="utf-8") == "01"
+    first, second = ((two_nodes / f"node-{node}.log").read_text(encoding="utf-8") for node in range(2))
+    assert "Finished" in first and "step" not in second
+    for report in reports(two_nodes):
+        assert "already holds a run" in report["taken"] and "diverged" in report["diverged"]
+    assert [RunFolder(two_nodes / name).recipe().strategy for name in ("ddp", "big")] == ["ddp", "fsdp"]
+
+
+# --devices
+
+
+@pytest.fixture
+def text():
+    Path("text.txt").write_text(demo_prose()[:4000], encoding="utf-8")
+    return "text.txt"
+
+
+CRAMPED = """
+import os
+
+if os.environ.get("LOCAL_RANK") == "1":
+    import torch
+    from lmbook.jobs.pretrain import PretrainTask
+
+    loss = PretrainTask.loss
+
+    def cramped(self, model, batch):
+        if self.progress >= 0.5 and len(batch["inputs"]) > 1:
+            raise torch.OutOfMemoryError
+        return loss(self, model, batch)
+
+    PretrainTask.loss = cramped
+"""
+
+
+def test_devices_reports_to_callbacks_and_recovers_when_one_rank_fills_up(text, monkeypatch, capsys):
+    lmbook.train(text, out="one", **GPT)
+    Path("sitecustomize.py").write_text(CRAMPED, encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", os.getcwd(), prepend=os.pathsep)
+    steps = []
+    lmbook.train(text, out="two", devices=2, save_every=4, callbacks=[steps.append], **GPT)
+    assert "ran out of memory" in capsys.readouterr().err
+    assert [step.step for step in steps] == list(range(1, 9)) and steps[-1].last
+    assert RunFolder(Path("two")).recipe().micro_batch == 1
+    assert_same_run(Path("two"), Path("one"))
+
+
+def test_a_dead_rank_ends_the_job(text):
+    ranks = []
+
+    def kill_a_rank(step):
+        if step.step >= 3 and not ranks:
+            ranks.extend(psutil.Process(RunFolder(step.folder).status().pid).parent().children())
+            next(rank for rank in ranks if rank.environ()["RANK"] == "1").kill()
+
+    with pytest.raises(LmbookError, match="crashed or was killed"):
+        lmbook.train(text, out="run", devices=2, save_every=2, callbacks=[kill_a_rank], **GPT | {"steps": 10**6})
+    assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
+    assert RunFolder(Path("run")).status().state == "failed"
+    lmbook.load("run").resume(devices=1, callbacks=[lambda step: step.stop()])
+    steps = [row["step"] for row in RunFolder(Path("run")).metrics()]
+    assert steps == list(range(1, len(steps) + 1)) and len(steps) >= 3
+
+
+@pytest.mark.parametrize(("how", "code", "state"), [("terminate", 130, "stopped"), ("kill", -9, "failed")])
+def test_ranks_do_not_outlive_the_command(text, how, code, state):
+    Path("options.json").write_text(json.dumps(GPT | {"steps": 10**6}), encoding="utf-8")
+    command = [sys.executable, "-m", "lmbook", "train", text, "--config=options.json", "--devices=2", "--out=run"]
+    run = RunFolder(Path("run"))
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            while len(run.metrics()) < 5 and process.poll() is None:
+                time.sleep(0.1)
+            family = psutil.Process(process.pid).children(recursive=True)
+            getattr(process, how)()
+            assert process.wait(timeout=300) == code
+        finally:
+            process.kill()
+    deadline = time.monotonic() + 300
+    while any(alive(member) for member in family):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert len(family) == 3 and run.status().state == state
+    assert state == "failed" or weights_of("run")
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_gpus_after_this_process_has_touched_cuda(text, strategy):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    lmbook.train(text, out="one", **GPT | {"device": "cuda"})
+    lmbook.train(text, out="two", devices=2, strategy=strategy, **GPT | {"device": "cuda"})
+    losses = [[row["loss"] for row in RunFolder(Path(name)).metrics()] for name in ("one", "two")]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)  # TF32 rounds more coarsely than fp32
