@@ -27,7 +27,7 @@ def next_cut(text: str, start: int, size: int) -> int:
     line_end = re.compile(r"\n(?<=\S\n)(?=\S)")
     space = re.compile(r" (?<=\S )")
     other = re.compile(r"[\n\r\t,.;:!?、。，！？](?:(?<=\S[\n\r\t])|(?<=[^\W_].))")
-    for stop in (start + 2 * size, start + _reach(size)):
+    for stop in sorted({start + 2 * size, start + _reach(size)}):
         if found := line_end.search(text, start + size, stop):
             return found.end()
         if found := space.search(text, start + size, stop) or other.search(text, start + size, stop):

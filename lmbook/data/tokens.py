@@ -7,6 +7,7 @@ __all__ = ['text_size', 'default_vocab_size', 'thin', 'prepare_tokens', 'tokeniz
 
 # %% ../../nbs/12_tokens.ipynb #20adc98d
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -231,6 +232,21 @@ def _try_tokenizer(part: _Part, tokenizer: Tokenizer) -> None:
             note(f"This tokenizer does not give text back exactly: {passage.content[near]!r} becomes {back[near]!r}.")
             return
 
+
+def _remark(tokens: Tokens, parts: list[_Part], valid: list[_Part], name: str) -> None:
+    """Say what the user would not expect."""
+    counts = map(len, tokens.train)
+    if any(
+        part.limit or count > 0.8 * (part.max_tokens or math.inf) for part, count in zip(parts, counts, strict=True)
+    ):
+        read = sum(part.limit or part.source.size for part in parts)
+        origin = f"the first {format_bytes(read)} of" if any(part.limit for part in parts) else "all over"
+        note(f"The budget cannot use all the text, so {tokens.train_count:,} tokens were drawn from {origin} {name}.")
+    if {part.content for part in parts} & {part.content for part in valid}:
+        note("--valid is the same text as DATA, so the held-out loss will measure memory and not skill.")
+    if not tokens.valid_count:
+        note(f"Nothing is held out: {name} has too few different pieces. Name held-out text with --valid if you can.")
+
 # %% ../../nbs/12_tokens.ipynb #2f31229e
 def prepare_tokens(
     recipe: TextRecipe,
@@ -263,17 +279,11 @@ def prepare_tokens(
         for part in parts:
             _try_tokenizer(part, tokenizer)
     end_id = end_token_id(tokenizer) if end_id is None else end_id
-    tokens = _mix(_store_cached(parts, valid, tokenizer, end_id, name), recipe, name)
-
-    if any(part.max_tokens for part in parts):
-        read = sum(part.limit or part.source.size for part in parts)
-        origin = f"the first {format_bytes(read)} of" if any(part.limit for part in parts) else "all over"
-        note(f"The budget cannot use all the text, so {tokens.train_count:,} tokens were drawn from {origin} {name}.")
-    if {part.content for part in parts} & {part.content for part in valid}:
-        note("--valid is the same text as DATA, so the held-out loss will measure memory and not skill.")
-    if not tokens.valid_count:
-        note(f"Nothing is held out: {name} has too few different pieces. Name held-out text with --valid if you can.")
-    return tokens
+    tokens = _store_cached(parts, valid, tokenizer, end_id, name)
+    _remark(tokens, parts, valid, name)
+    if valid_names != recipe.valid:
+        note(f"Holding out {', '.join(map(shown, valid_names))}.")
+    return _mix(tokens, recipe, name)
 
 # %% ../../nbs/12_tokens.ipynb #f65a5fbb
 def tokenize(recipe: TrainRecipe, tokenizer_out: Path | None = None) -> Tokens:

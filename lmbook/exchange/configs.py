@@ -21,6 +21,7 @@ class Translation:
     def __init__(self, old: Mapping[str, Any], given: Mapping[str, Any], **options: Any) -> None:
         self.left, self.given, self.options = dict(old), given, options
         self.reasons: dict[str, str] = {}
+        self.refusals: list[str] = []
 
     def rename(self, **names: str) -> None:
         """Carry keys over unchanged, each under its new name."""
@@ -40,7 +41,8 @@ class Translation:
             return None
         value = self.left.pop(key, None)
         if str(value).startswith("gs://"):
-            raise LmbookError(f"The config's {key} is {value}, and lmbook cannot use gs:// paths. {instead}")
+            self.refusals.append(f"  {key} is {value}. {instead}")
+            return None
         return str(value) if value else None
 
     def report(self) -> list[str]:
@@ -166,6 +168,8 @@ def translate_config(
         tool, job, new = "ConnorJL/GPT2", "train", _from_connorjl(config, given or {})
     else:
         return None
+    if new.refusals:
+        raise LmbookError("\n".join([f"lmbook {job} --config cannot use gs:// paths:", *new.refusals]))
     unused = ["These keys are not carried over:", *new.report()] if new.left else ["Every key is carried over."]
     note(f"Reading the config as {tool}'s. " + "\n".join(unused))
     return job, new.options

@@ -1,0 +1,479 @@
+"""Files from aitextgen, minGPT, nanoGPT, ConnorJL/GPT2 and PyLingual, written here in those tools' layouts."""
+
+import gzip
+import json
+import os
+import pickle
+import re
+import struct
+from pathlib import Path
+
+import click
+import msgpack
+import numpy as np
+import pytest
+import torch
+import transformers
+from book import ROOT
+from safetensors.torch import save_file
+
+from lmbook.data.demo import demo_prose
+from lmbook.data.token_files import as_text_file
+from lmbook.data.tokenizer import END_TOKEN, decode, encode, load_tokenizer, train_tokenizer
+from lmbook.data.tokens import prepare_tokens
+from lmbook.exchange.configs import translate_config
+from lmbook.exchange.importing import import_path
+from lmbook.model.folder import load_gpt, read_info
+from lmbook.presets import PRESETS
+from lmbook.recipe import TrainRecipe
+from lmbook.settings import LmbookError
+from lmbook.ui.api import recipe_for
+
+TEXT = demo_prose()[:12_000]
+ALPHABET = sorted(set(TEXT))
+TINY = ["--steps", 2, "--layers", 1, "--width", 32, "--heads", 1, "--block-size", 32, "--no-kernels"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return train_tokenizer([TEXT], 400)
+
+
+def put(name, data):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return name
+
+
+def put_torch(name, value, **options):
+    torch.save(value, put(name, b""), **options)
+    return name
+
+
+def put_array(name, ids, dtype="<u2"):
+    with (gzip.open if name.endswith(".gz") else open)(put(name, b""), "wb") as file:
+        np.save(file, np.array(ids, dtype))
+    return name
+
+
+def put_characters(folder):
+    put(f"{folder}/meta.pkl", pickle.dumps({"vocab_size": len(ALPHABET), "itos": dict(enumerate(ALPHABET))}))
+    for name, text in {"train": TEXT[:10_000], "val": TEXT[10_000:]}.items():
+        put(f"{folder}/{name}.bin", np.array([ALPHABET.index(letter) for letter in text], "<u2").tobytes())
+    return folder
+
+
+def put_encoder(folder, tokenizer):
+    Path(folder).mkdir(parents=True)
+    for file, name in zip(tokenizer.model.save(folder), ("encoder.json", "vocab.bpe"), strict=True):
+        Path(file).rename(Path(folder, name))
+    return folder
+
+
+def tfrecords(documents):
+    def varint(number):
+        return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+    def field(number, data):
+        return bytes([number << 3 | 2]) + varint(len(data)) + data
+
+    def framed(data):
+        crc = 0xFFFFFFFF
+        for byte in data:
+            crc ^= byte
+            for _ in range(8):
+                crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+        crc ^= 0xFFFFFFFF
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+    records = b""
+    for ids in documents:
+        features = {b"hash": field(1, field(1, b"stem")), b"text": field(3, field(1, b"".join(map(varint, ids))))}
+        example = field(1, b"".join(field(1, field(1, name) + field(2, value)) for name, value in features.items()))
+        records += framed(struct.pack("<Q", len(example))) + framed(example)
+    return records
+
+
+def stock_gpt2(vocab_size, layers=2, heads=4, width=24, **changes):
+    torch.manual_seed(0)
+    shape = {"n_layer": layers, "n_head": heads, "n_embd": width, "n_positions": 32, "vocab_size": vocab_size}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, bos_token_id=0, eos_token_id=0, **changes))
+    for parameter in model.parameters():  # large enough for a wrong activation to show
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def as_karpathy(model):
+    weights = {
+        name: tensor.T.contiguous() if re.search(r"\.c_\w+\.weight", name) else tensor
+        for name, tensor in model.state_dict().items()
+    }
+    return weights | {"transformer.h.0.attn.bias": torch.ones(1, 1, 32, 32).tril()}
+
+
+def assert_same_logits(model, folder):
+    ids = torch.arange(20)[None]
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        torch.testing.assert_close(loaded(ids).logits, model(ids).logits, atol=1e-5, rtol=0)
+        if ours := load_gpt(Path(folder)):
+            torch.testing.assert_close(ours(ids), model(ids).logits, atol=1e-4, rtol=0)
+
+
+# Weights
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_nanogpt_gives_its_logits_and_trains_on(cli, bias):
+    model = stock_gpt2(len(ALPHABET), activation_function="gelu")
+    for name, parameter in model.named_parameters():
+        parameter.data *= bias or not name.endswith("bias")
+    weights = {f"_orig_mod.{name}": value for name, value in as_karpathy(model).items() if bias or "bias" not in name}
+    arguments = {"n_head": 4, "bias": bias, "dropout": 0.2}
+    checkpoint = {"model": weights, "model_args": arguments, "best_val_loss": torch.tensor(1.5)}
+    put_torch("nano/out/ckpt.pt", checkpoint | {"config": {"dataset": "docs"}})
+    put_characters("nano/data/docs")
+
+    assert cli("import", "nano/out", "--out", "model").code == 0
+    assert_same_logits(model, "model")
+    assert transformers.AutoTokenizer.from_pretrained("model")("the")["input_ids"] == list(map(ALPHABET.index, "the"))
+    written = cli("generate", "model", "--prompt", "the", "--max-tokens", 50, "--json")
+    assert len(json.loads(written.out)["text"]) == 50
+    further = ["finetune", put("a.txt", TEXT), "--model"] if bias else ["train", "nano/data/docs", "--init"]
+    result = cli(*further, "model", "--steps", 2, "--out", "run")
+    assert result.code == 0, result.err
+    unspellable = cli(further[0], put("b.txt", TEXT + "🙂"), further[2], "model", "--steps", 2)
+    assert unspellable.code == 2 and "no token for '🙂'" in unspellable.err
+
+
+def test_mingpt_gives_its_logits_with_heads_from_its_named_sizes(cli, tokenizer):
+    model = stock_gpt2(400, layers=3, heads=3, width=48, tie_word_embeddings=False)
+    put_torch("model.pt", as_karpathy(model))
+    assert cli("import", "model.pt", "--out", "model", "--tokenizer", put_encoder("bpe", tokenizer)).code == 0
+    assert_same_logits(model, "model")
+    assert cli("finetune", put("a.txt", TEXT), "--model", "model", "--steps", 2).code == 0
+
+
+def test_chargpt_takes_heads_from_its_config_and_characters_from_its_text():
+    model = stock_gpt2(len(ALPHABET), tie_word_embeddings=False)
+    put_torch("chargpt/model.pt", as_karpathy(model))
+    put("chargpt/config.json", json.dumps({"model": {"n_head": 4, "model_type": None}}))
+    assert_same_logits(model, import_path("chargpt", "model", tokenizer=put("input.txt", TEXT)))
+    with pytest.raises(LmbookError, match="was trained with"):
+        import_path("chargpt", "other", tokenizer=put("other.txt", "abc"))
+
+
+def test_mingpt_from_before_june_2022_gives_its_logits():
+    model, weights = stock_gpt2(len(ALPHABET), tie_word_embeddings=False, activation_function="gelu"), {}
+    older = {"transformer.h.": "blocks.", "transformer.": "", "wte": "tok_emb", "ln_1": "ln1", "ln_2": "ln2"}
+    older |= {"attn.c_proj": "attn.proj", "mlp.c_fc": "mlp.0", "mlp.c_proj": "mlp.2", "lm_head": "head"}
+    for name, tensor in as_karpathy(model).items():
+        for new, old in older.items():
+            name = name.replace(new, old)
+        if "c_attn" in name:
+            parts = zip(("query", "key", "value"), tensor.chunk(3), strict=True)
+            weights |= {name.replace("c_attn", part): piece for part, piece in parts}
+        else:
+            weights[name.replace("attn.bias", "attn.mask")] = tensor
+    weights["pos_emb"] = weights.pop("wpe.weight")[None]
+    put_torch("model.pt", weights, _use_new_zipfile_serialization=False)
+    assert_same_logits(model, import_path("model.pt", "model", heads=4, tokenizer=put("input.txt", TEXT)))
+
+
+@pytest.mark.download
+def test_nanogpts_padded_vocabulary_gets_gpt2s_tokenizer_and_not_a_stray_one(cli, tokenizer):
+    model = stock_gpt2(50304, layers=1, heads=2, width=8, activation_function="gelu")
+    put_torch("ckpt.pt", {"model": as_karpathy(model), "model_args": {"n_head": 2, "bias": True}})
+    put("aitextgen.tokenizer.json", tokenizer.to_str())
+    assert_same_logits(model, import_path("ckpt.pt", "model"))
+    assert encode(load_tokenizer("model"), "Hello world") == [15496, 995]
+    put("train.bin", np.array([15496, 995] * 200, "<u2").tobytes())
+    result = cli("finetune", "train.bin", "--model", "model", "--steps", 1)
+    assert result.code == 0 and "begins: 'Hello world" in result.err
+
+
+@pytest.mark.parametrize(
+    ("folder", "words", "weights"),
+    [
+        ("trained_model", "aitextgen.tokenizer.json", "pytorch_model.bin"),
+        ("data/models/emma_bs=32_ns=10", "data/tokens/emma.tokenizer.json", "model.safetensors"),
+    ],
+)
+def test_aitextgens_folder_finds_its_tokenizer(tokenizer, folder, words, weights):
+    model = stock_gpt2(1000)
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    tensors["transformer.h.0.attn.masked_bias"] = torch.tensor(-1e4)
+    put(f"{folder}/config.json", json.dumps(model.config.to_dict() | {"n_ctx": 32, "line_by_line": True}))
+    (torch.save if weights.endswith(".bin") else save_file)(tensors, f"{folder}/{weights}")
+    put(words, tokenizer.to_str())
+    put("data/tokens/other.tokenizer.json", train_tokenizer([TEXT], 300).to_str())
+    assert_same_logits(model, import_path(folder, "model"))
+    assert load_tokenizer("model").get_vocab() == tokenizer.get_vocab() and read_info(Path("model")).records
+
+
+def test_aitextgens_gpt_neo_is_repacked(tokenizer):
+    shape = {"hidden_size": 16, "num_layers": 1, "num_heads": 2, "attention_types": [[["global"], 1]]}
+    model = transformers.GPTNeoForCausalLM(transformers.GPTNeoConfig(vocab_size=400, **shape)).eval()
+    put("neo/config.json", model.config.to_json_string())
+    put_torch("neo/pytorch_model.bin", model.state_dict())
+    put("aitextgen.tokenizer.json", tokenizer.to_str())
+    assert_same_logits(model, import_path("neo", "model"))
+    assert Path("model/model.safetensors").is_file()
+
+
+def test_two_tokenizers_that_both_fit_are_not_guessed_between(tokenizer):
+    put_torch("model.pt", as_karpathy(stock_gpt2(400)))
+    put("a.tokenizer.json", tokenizer.to_str())
+    put("b.tokenizer.json", train_tokenizer([TEXT.upper()], 400).to_str())
+    with pytest.raises(LmbookError, match="Name one with --tokenizer"):
+        import_path("model.pt", "model", heads=4)
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def good_weights():
+    return as_karpathy(stock_gpt2(len(ALPHABET)))
+
+
+def cut_short(name):
+    return put(name, Path(name).read_bytes()[:-300])
+
+
+def stock_folder(weights):
+    put("old/config.json", '{"model_type": "gpt2"}')
+    return Path(put_torch("old/pytorch_model.bin", weights)).parent
+
+
+def without(weights, name):
+    return {key: value for key, value in weights.items() if key != name}
+
+
+REFUSED = {
+    "code in a checkpoint": (lambda: put_torch("ckpt.pt", {"model": Trap()}), "runs no pickled code"),
+    "code in a bare pickle": (lambda: put("model.pt", pickle.dumps(Trap(), 2)), "runs no pickled code"),
+    "code in a model folder": (lambda: stock_folder({"weight": Trap()}), "runs no pickled code"),
+    "code in meta.pkl": (lambda: put("meta.pkl", pickle.dumps(Trap())), "runs no pickled code"),
+    "a cut checkpoint": (lambda: cut_short(put_torch("ckpt.pt", good_weights())), "cut short"),
+    "an empty checkpoint": (lambda: put("ckpt.pt", b""), "not a whole PyTorch checkpoint"),
+    "text named .pt": (lambda: put("model.pt", "hello"), "not a whole PyTorch checkpoint"),
+    "a tensor": (lambda: put_torch("model.pt", torch.ones(3)), "holds a Tensor"),
+    "another network": (lambda: put_torch("model.pt", {"fc.weight": torch.ones(3)}), "not a GPT.*fc.weight"),
+    "a changed design": (lambda: put_torch("model.pt", good_weights() | {"gate": torch.ones(3)}), "no place for"),
+    "a missing tensor": (lambda: put_torch("model.pt", without(good_weights(), "transformer.ln_f.weight")), "ln_f"),
+    "a missing head": (lambda: put_torch("model.pt", without(good_weights(), "transformer.wte.weight")), "not a GPT"),
+    "another pickle": (lambda: put("meta.pkl", pickle.dumps([1])), "nanoGPT's list of characters"),
+    "another JSON": (lambda: put("a.json", '{"text": 1}'), "neither a tokenizer nor"),
+    "a cut tokenizer": (lambda: put("a.tokenizer.json", '{"model": {'), "not valid JSON"),
+    "a TensorFlow folder": (lambda: Path(put("tf/model.ckpt-9.index", "x")).parent, "TensorFlow 1"),
+    "a TensorFlow prefix": (lambda: put("tf/model.ckpt.index", "x").removesuffix(".index"), "TensorFlow 1"),
+    "a TensorFlow shard": (lambda: put("model.ckpt.data-00000-of-00001", "x"), "TensorFlow 1"),
+    "a bucket": (lambda: "gs://bucket/model", "gs://"),
+    "plain text": (lambda: put("notes.md", "hello"), "nothing that lmbook can import"),
+    "nothing": (lambda: "missing.pt", "does not exist"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_foreign_or_damaged_file_is_refused_and_leaves_nothing(cli, case):
+    make, message = REFUSED[case]
+    path, choices = make(), ["--tokenizer", put("input.txt", TEXT), *["--heads", 4] * ("folder" not in case)]
+    before = set(os.listdir())
+    result = cli("import", path, "--out", "new", *choices)
+    assert result.code == 2 and re.search(message, result.err), result.err
+    assert set(os.listdir()) == before
+
+
+def test_importing_replaces_nothing(cli):
+    put("new/mine.txt", "keep")
+    result = cli("import", put_characters("data"), "--out", "new")
+    assert result.code == 2 and os.listdir("new") == ["mine.txt"]
+
+
+# Tokens
+
+
+def all_ids(data, **options):
+    tokens = prepare_tokens(TrainRecipe(data=data, valid=put("valid.txt", "the"), **options))
+    return tokens.train[0].tolist()
+
+
+@pytest.mark.parametrize("kind", ["tar.gz", "npy", "messagepack"])
+def test_aitextgens_cache_is_data_and_keeps_its_ids(tokenizer, kind):
+    ids = [*encode(tokenizer, "first\n"), 0, *(token for letter in TEXT[:500] for token in encode(tokenizer, letter))]
+    put("tokens/emma.tokenizer.json", tokenizer.to_str())
+    put("tokens/other.tokenizer.json", train_tokenizer([TEXT], 300).to_str())
+    if kind == "messagepack":
+        name = put("tokens/emma_bs=64.tar.gz", gzip.compress(msgpack.packb(ids)))
+    else:
+        name = put_array(f"tokens/emma_bs=64.{kind}", ids)
+    assert all_ids(name) == all_ids(import_path(name, "imported")) == [*ids, 0]
+    assert all_ids(name, percent=50) == [*ids[: round(len(ids) / 2)], 0]
+
+
+def test_tfrecords_are_documents_that_can_be_filtered_and_mixed_with_text(tokenizer):
+    documents = [encode(tokenizer, TEXT[:length]) for length in (30, 600, 90, 800)]
+    put("web/a_0.tfrecords", tfrecords(documents[:3]))
+    put("web/a_1.tfrecords", tfrecords(documents[3:]))
+    put_encoder("web/encoder", tokenizer)
+    expected = [token for ids in documents for token in [*ids, 0]]
+    assert all_ids("web") == all_ids("web/*.tfrecords") == all_ids(import_path("web", "imported")) == expected
+    assert all_ids("web", min_tokens=100) == [*documents[1], 0, *documents[3], 0]
+    mixed = prepare_tokens(TrainRecipe(data=("web", put("a.txt", "plain")), weights="3,1"))
+    assert mixed.weights == [0.75, 0.25] and decode(tokenizer, mixed.train[1]) == f"plain{END_TOKEN}"
+
+
+def test_nanogpts_data_folder_trains_and_serves_other_commands(cli):
+    result = cli("train", put_characters("data"), "--out", "run", *TINY)
+    assert result.code == 0, result.err
+    assert encode(load_tokenizer("run"), "the") == list(map(ALPHABET.index, "the"))
+    assert sorted(os.listdir("data")) == ["meta.pkl", "train.bin", "val.bin"]
+    assert json.loads(cli("inspect", "data/val.bin", "--json").out)["characters"] == 2000
+    as_ids, as_text = (cli("evaluate", "run", name, "--json") for name in ("data/val.bin", put("a.txt", TEXT[10_000:])))
+    assert json.loads(as_ids.out)["loss"] == json.loads(as_text.out)["loss"]
+
+    tokens = prepare_tokens(TrainRecipe(data=import_path("data", "imported")))
+    assert decode(tokens.tokenizer, tokens.valid) == TEXT[10_000:] + END_TOKEN
+
+
+def test_decoding_splits_no_character_between_slices(tokenizer, monkeypatch):
+    monkeypatch.setattr("lmbook.data.token_files._STEP", 7)
+    put("aitextgen.tokenizer.json", tokenizer.to_str())
+    path = Path(put_array("cache.npy", encode(tokenizer, "こんにちは 🙂 Γεια" * 5)))
+    assert as_text_file([path]).read_text(encoding="utf-8-sig") == "こんにちは 🙂 Γεια" * 5
+
+
+def flipped(data):
+    return data[:-10] + bytes([data[-10] ^ 1]) + data[-9:]
+
+
+BAD_TOKENS = {
+    "an odd length": (lambda: put("train.bin", b"\1\0\1"), "odd number of bytes"),
+    "an empty file": (lambda: put("train.bin", b""), "no text"),
+    "weights": (lambda: put_torch("train.bin", {"a": torch.ones(1)}), "a model's weights"),
+    "an id too large": (lambda: put_array("a.npy", [1, 400]), "id 400"),
+    "a negative id": (lambda: put_array("a.npy", [1, -100], "<i8"), "id -100"),
+    "fractions": (lambda: put_array("a.npy", [0.5], "<f4"), "float32"),
+    "objects": (lambda: put_array("a.npy", [Trap()], object), "object"),
+    "a table": (lambda: put_array("a.npy", [[1], [2]]), r"shape \(2, 1\)"),
+    "a cut array": (lambda: cut_short(put_array("a.npy", range(400))), "cut short"),
+    "a cut archive": (lambda: cut_short(put_array("a.tar.gz", range(400))), "cut short"),
+    "a cut list": (lambda: put("a.tar.gz", gzip.compress(msgpack.packb([1] * 99)[:-9])), "cut short"),
+    "a list of words": (lambda: put("a.tar.gz", gzip.compress(msgpack.packb(["a"] * 99))), "token file"),
+    "a vast claim": (lambda: put("a.tar.gz", gzip.compress(b"\xdd\xff\xff\xff\xff\1\1")), "over the limit"),
+    "a cut shard": (lambda: put("a.tfrecords", tfrecords([[1, 2]])[:-6]), "middle of a record"),
+    "a flipped bit": (lambda: put("a.tfrecords", flipped(tfrecords([range(50)]))), "checksum"),
+    "text as a shard": (lambda: put("a.tfrecords", TEXT), "checksum"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_TOKENS)
+def test_a_bad_token_file_is_refused_by_name(tokenizer, case):
+    make, message = BAD_TOKENS[case]
+    with pytest.raises(LmbookError, match=message) as caught:
+        prepare_tokens(TrainRecipe(data=(name := make()), tokenizer=put("words.json", tokenizer.to_str())))
+    assert name in str(caught.value) and not Path("sprung").exists()
+
+
+def test_tokens_are_never_read_with_a_guessed_or_a_wrong_tokenizer(tokenizer):
+    with pytest.raises(LmbookError, match="does not say which tokenizer"):
+        prepare_tokens(TrainRecipe(data=put_array("cache.tar.gz", [1, 2, 3])))
+    with pytest.raises(LmbookError, match="tokenizer of GPT-2"):
+        prepare_tokens(TrainRecipe(data=put("train.bin", b"\1\0" * 50)), tokenizer=tokenizer)
+
+
+# Tokenizers and settings
+
+
+def test_each_kind_of_tokenizer_imports(tokenizer):
+    Path("pair").mkdir()
+    tokenizer.model.save("pair", "aitextgen")
+    kinds = [
+        put("a.tokenizer.json", tokenizer.to_str()),
+        put_encoder("encoder", tokenizer),
+        "encoder/vocab.bpe",
+        "pair",
+    ]
+    for number, path in enumerate(kinds):
+        loaded = transformers.AutoTokenizer.from_pretrained(import_path(path, f"new{number}"))
+        assert loaded(TEXT + END_TOKEN)["input_ids"] == encode(tokenizer, TEXT + END_TOKEN)
+
+
+CONNORJL = {
+    "model": "GPT2", "n_layer": 1, "n_head": 2, "n_embd": 16, "n_ctx": 16, "n_vocab": 50257, "precision": "float32",
+    "embed_dropout": 0.0, "attn_dropout": 0.2, "res_dropout": 0.1, "scale_by_depth": True, "scale_by_in": True,
+    "opt_name": "adam", "lr": 0.003, "beta1": 0.8, "beta2": 0.98, "epsilon": 1e-9, "weight_decay": 0.01,
+    "warmup_steps": 1, "max_steps": 3, "train_steps": 2, "eval_steps": 1, "iterations": 100, "top_k": 5,
+    "train_batch_size": 2, "eval_batch_size": 8, "predict_batch_size": 1, "input": "openwebtext_longbiased",
+    "data_path": "web", "encoder_path": "encoder", "model_path": "run", "predict_path": "gs://bucket/log.txt",
+}  # fmt: skip
+PYLINGUAL = {
+    "base_repo_name": "me/py", "dataset_repo_name": "pairs.jsonl", "tokenizer_repo_name": "me/words",
+    "pretrained_seq2seq_repo_name": "me/t5", "cache_dir": "work", "max_token_length": 64, "dataset_percentage": 50,
+    "do_eval": True, "fp16": True,
+    "statement_training_parameters": {"batch_size": 3, "epochs": 2, "learning_rate": 1e-4},
+}  # fmt: skip
+
+
+def test_connorjls_json_trains_on_its_shards(cli, tokenizer):
+    documents = [encode(tokenizer, TEXT[start : start + 50]) for start in range(100)] + [encode(tokenizer, TEXT[:2000])]
+    put("web/openwebtext-newspaper_0.tfrecords", tfrecords(documents))
+    put_encoder("encoder", tokenizer)
+    result = cli("train", "--config", put("small.json", json.dumps(CONNORJL)), "--no-kernels")
+    assert result.code == 0 and "iterations = 100" in result.err, result.err
+    recipe = json.loads(Path("run/recipe.json").read_text(encoding="utf-8"))
+    expected = {"style": "classic", "width": 16, "lr": 0.003, "beta1": 0.8, "steps": 3, "clip": 0, "long_weight": 0.7}
+    assert {name: recipe[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("config", [CONNORJL, CONNORJL | {"opt_name": "adafactor", "decay_type": "adam"}, PYLINGUAL])
+def test_every_key_changes_the_options_or_is_reported(config, capsys):
+    config = config | {"colour": "teal"}
+    options, report = translate_config(config)[1], capsys.readouterr().err
+    for key in config.keys() - {"model", "opt_name", "n_vocab"}:  # these three hold what is assumed without them
+        assert f"  {key} = " in report or translate_config(without(config, key))[1] != options, key
+
+
+def test_pylinguals_json_becomes_a_seq2seq_recipe_that_publishes_nothing(cli):
+    put("statement.json", json.dumps(PYLINGUAL))
+    recipe = recipe_for("seq2seq", {"config": "statement.json", "devices": 2})
+    assert (recipe.source, recipe.target, recipe.batch_size, recipe.publish) == ("bytecode", "source", 6, None)
+    imported = recipe_for("seq2seq", {"config": import_path("statement.json", "new") / "options.json"})
+    assert (imported.model, imported.lr, imported.weight_decay) == ("me/t5", 1e-4, 0.01)
+    assert "lmbook seq2seq" in cli("train", "--config", "statement.json").err
+
+
+@pytest.mark.parametrize(
+    ("key", "option"), [("data_path", "data"), ("model_path", "out"), ("encoder_path", "tokenizer")]
+)
+def test_a_bucket_is_refused_by_name_unless_an_option_replaces_it(key, option):
+    put("cloud.json", json.dumps(CONNORJL | {key: "gs://bucket/thing"}))
+    with pytest.raises(LmbookError, match=f"{key} is gs://bucket/thing"):
+        recipe_for("train", {"config": "cloud.json"})
+    assert "local" in str(getattr(recipe_for("train", {"config": "cloud.json", option: "local"}), option))
+
+
+def test_a_model_path_that_holds_a_tensorflow_checkpoint_is_refused():
+    put("run/model.ckpt-100.index", "x")
+    with pytest.raises(LmbookError, match="TensorFlow 1"):
+        translate_config(CONNORJL)
+
+
+def test_connorjls_weighted_files_become_a_mix():
+    dataset = [[["a.tfrecords", "b.tfrecords"], 0.5], [["c.tfrecords"], 0.5]]
+    options = translate_config(CONNORJL | {"input": "generic_text", "dataset": dataset})[1]
+    assert options["weights"] == [0.25, 0.25, 0.5] and Path(options["data"][2]) == Path("web/c.tfrecords")
+
+
+def test_every_command_in_coming_from_parses(cli, monkeypatch):
+    chapter = json.loads((ROOT / "nbs" / "50b_coming_from.ipynb").read_text(encoding="utf-8"))
+    lines = re.findall(r"`lmbook (\w+ [^`]+)`", "".join(line for cell in chapter["cells"] for line in cell["source"]))
+    assert len(lines) > 25
+    parsed = []
+    monkeypatch.setattr(click.Context, "invoke", lambda self, command, /, **values: parsed.append(values))
+    for name, *arguments in map(str.split, lines):
+        result = cli(name, *arguments)
+        assert result.code == 0, result.err
+        assert not parsed[-1].get("preset") or PRESETS[parsed[-1]["preset"]].job == name
