@@ -7,6 +7,7 @@ __all__ = ['FILE_ENDINGS', 'hub_name', 'choose_split', 'open_dataset']
 
 # %% ../../nbs/10g_hub.ipynb #57fd3b6d
 import hashlib
+import io
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -111,5 +112,5 @@ def open_dataset(repo: str, split: str | None, options: ReadOptions) -> list[Fil
         files = []
         for name in plan["files"]:
             path = hf_hub_download(repo, name, repo_type="dataset", revision=revision)
-            files += Search(options.encoding).file(f"{repo}/{name}", os.path.getsize(path), partial(open, path, "rb"))
+            files += Search(options.encoding).file(f"{repo}/{name}", os.path.getsize(path), partial(io.FileIO, path))
         return files
