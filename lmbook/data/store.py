@@ -40,7 +40,7 @@ def encode_by_words(tokenizer: Tokenizer, texts: list[str], known: dict[str, lis
     # A word and the space before it. Python counts four control characters as space, and the tokenizer does not.
     pattern = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]+|\s+")
     words = [pattern.findall(text) for text in texts]
-    ids = known.copy()  # another thread may be adding to it
+    ids = known.copy()
     new = list(set(chain.from_iterable(words)).difference(ids))
     ids.update(zip(new, encode_all(tokenizer, new), strict=True))
     if len(known) < 50_000:  # the common words come early, and memory must not grow with the corpus
@@ -48,12 +48,21 @@ def encode_by_words(tokenizer: Tokenizer, texts: list[str], known: dict[str, lis
     return [list(chain.from_iterable(map(ids.__getitem__, row))) for row in words]
 
 # %% ../../nbs/11c_store.ipynb #e2c90ae2
-def _encode_batch(tokenizer: Tokenizer, passages: list[Passage], known: dict[str, list[int]]) -> list[list[int]]:
+def _encode_batch(tokenizer: Tokenizer, passages: list[Passage], spare: list[dict[str, list[int]]]) -> list[list[int]]:
     texts = [passage.content for passage in passages]
     if not isinstance(texts[0], str):
         return [ids.tolist() for ids in texts]  # from a token file: nothing left to do
-    if (os.cpu_count() or 1) <= 4 and keeps_words_apart(tokenizer):
-        return encode_by_words(tokenizer, texts, known)
+    try:
+        known = spare.pop()  # there is at most one table of words, and only one thread can take it
+    except IndexError:
+        return _encode_texts(tokenizer, passages)
+    rows = encode_by_words(tokenizer, texts, known)
+    spare.append(known)
+    return rows
+
+
+def _encode_texts(tokenizer: Tokenizer, passages: list[Passage]) -> list[list[int]]:
+    texts = [passage.content for passage in passages]
     word = encode(tokenizer, next((word for text in texts for word in text.split()), ""))
     if decode(tokenizer, word * 2) == decode(tokenizer, word) * 2:
         return encode_all(tokenizer, texts)
@@ -83,11 +92,11 @@ def encode_passages(
 ) -> Iterator[tuple[list[tuple[Passage, bool]], list[list[int]]]]:
     """Batches of (passage, is held out), in order, each with the ids of its passages."""
     under_way: deque[tuple[list[tuple[Passage, bool]], Future[list[list[int]]]]] = deque()
-    known: dict[str, list[int]] = {}
+    spare: list[dict[str, list[int]]] = [{}] if (os.cpu_count() or 1) <= 4 and keeps_words_apart(tokenizer) else []
     with ThreadPoolExecutor(2) as pool:
         for batch in _batches(passages):
-            under_way.append((batch, pool.submit(_encode_batch, tokenizer, [passage for passage, _ in batch], known)))
-            if len(under_way) > 2:
+            under_way.append((batch, pool.submit(_encode_batch, tokenizer, [passage for passage, _ in batch], spare)))
+            if len(under_way) > 3:
                 oldest, ids = under_way.popleft()
                 yield oldest, ids.result()
         for batch, ids in under_way:

@@ -288,7 +288,7 @@ def prepare_tokens(
 # %% ../../nbs/12_tokens.ipynb #f65a5fbb
 def tokenize(recipe: TrainRecipe, tokenizer_out: Path | None = None) -> Tokens:
     """Fill the cache for `recipe`, and write its tokenizer to a .json file or a folder if one is named."""
-    tokens = prepare_tokens(recipe)
+    tokens = prepare_tokens(recipe, max_tokens=recipe.data_tokens)
     if tokenizer_out is None:
         return tokens
     file = tokenizer_out if tokenizer_out.suffix == ".json" else tokenizer_out / "tokenizer.json"

@@ -114,10 +114,11 @@ def _connorjl_places(new: Translation) -> None:
     elif not encoder:
         new.rename(n_vocab="vocab_size")
 
-    long = {"min_tokens": 512}
-    inputs = {"openwebtext": {}, "openwebtext_long": long, "openwebtext_longbiased": long | {"long_weight": 0.7}}
+    long, biased = {"min_tokens": 512}, {"min_tokens": 512, "long_weight": 0.7}
     lists_files = new.left.get("input") == "generic_text"
-    new.choose("input", {**inputs, "generic_text": {}})
+    new.choose(
+        "input", {"openwebtext": {}, "openwebtext_long": long, "openwebtext_longbiased": biased, "generic_text": {}}
+    )
     if not (folder := new.place("data_path", "data", f"{copy} name that folder as DATA.")):
         return
     # The long shards repeat documents of the others, and --min-tokens finds those again.
