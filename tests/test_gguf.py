@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import gpt_folder, stock_folder, tiny_tokenizer
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+import lmbook
 from lmbook.data.demo import demo_prose
 from lmbook.data.token_files import character_tokenizer
 from lmbook.exchange.gguf import export_gguf
@@ -21,7 +22,7 @@ from lmbook.model.folder import ModelInfo
 from lmbook.options import Sampling
 
 TOOLS = Path(__file__).resolve().parents[1] / ".tools" / "bin"
-AWKWARD = "It's  12345 o'clock,\n\n    Γεια σου 🙂\tdone.\r\nThe statement's   value"
+AWKWARD = "It's  12345 o'clock,\n\n    Γεια σου 🙂\tdone.<USER>\r\nThe statement's   value"
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 
 
@@ -125,6 +126,13 @@ def test_same_ids_and_same_text(tmp_path, name):
 def test_q8_0(tmp_path, capsys, style, mlp_width):
     check(gpt_folder(tmp_path / "model", style, mlp_width=mlp_width), tmp_path / "model.gguf", "q8_0", count=6)
     assert ("stay in f16" in capsys.readouterr().err) == (mlp_width == 80)
+
+
+@pytest.mark.parametrize(("make", "lora"), [(MODELS["classic"], False), (MODELS["smollm"], True)])
+def test_fine_tuned_models(tmp_path, make, lora):
+    options = {"steps": 2, "block_size": 16, "batch_size": 2, "lora": lora, "add_tokens": ["<USER>"], "sample_every": 0}
+    run = lmbook.finetune(demo_prose()[:3000], model=make(tmp_path / "base"), **options)
+    check(run.path, tmp_path / "model.gguf")
 
 
 @pytest.mark.download

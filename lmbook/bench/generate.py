@@ -35,7 +35,7 @@ def race(contenders: list[Callable[[], object]], repeats: int) -> list[float]:
 def compare(name: str | Path, label: str, tokens: int, repeats: int, device: str | None = None) -> list[dict[str, Any]]:
     """Two rows for the model called `name`: one for greedy decoding and one for sampling."""
     from lmbook.jobs.writer import open_model
-    from lmbook.model.pretrained import load_pretrained
+    from lmbook.model.pretrained import load_pretrained, quietly
 
     writer, prompt = open_model(name, device), "The first thing to know is"
     stock, words = load_pretrained(name, "causal")
@@ -51,7 +51,8 @@ def compare(name: str | Path, label: str, tokens: int, repeats: int, device: str
 
     def theirs(count: int, temperature: float) -> str:
         choice = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
-        ids = stock.generate(**inputs, max_new_tokens=count, pad_token_id=writer.start_id, **choice)[0, asked:]
+        with quietly():
+            ids = stock.generate(**inputs, max_new_tokens=count, pad_token_id=writer.start_id, **choice)[0, asked:]
         return words.decode(ids, clean_up_tokenization_spaces=False).rstrip("\ufffd")
 
     rows = []
@@ -65,7 +66,7 @@ def compare(name: str | Path, label: str, tokens: int, repeats: int, device: str
 
 # %% ../../nbs/74_bench_generate.ipynb #ba541a06
 def benchmark(
-    data: Path | None = None,
+    text: Path | None = None,
     model: str | None = None,
     pretrained: str = "openai-community/gpt2",
     tokens: int = 200,
@@ -74,7 +75,7 @@ def benchmark(
 ) -> list[dict[str, Any]]:
     """Generation at batch 1 beside stock transformers, for a default `train` model and for GPT-2.
 
-    The first is trained on --data (or the demo text) unless --model names one. --pretrained '' skips the second.
+    The first is trained on --text (or the demo text) unless --model names one. --pretrained '' skips the second.
     """
     if tokens < 1 or repeats < 1:
         raise LmbookError(f"--tokens {tokens} and --repeats {repeats} leave nothing to time. Give at least 1 of each.")
@@ -82,6 +83,6 @@ def benchmark(
         trained = Path(folder, "run")
         if model is None:
             note("Training a model with the default settings.")
-            measure(lmbook_command("train", *([data] if data else []), "--out", trained))
+            measure(lmbook_command("train", *([text] if text else []), "--out", trained))
         rows = compare(model or trained, model or "default train", tokens, repeats, device)
     return rows + (compare(pretrained, pretrained, tokens, repeats, device) if pretrained else [])

@@ -53,7 +53,7 @@ class CopyingReport:
             return f"None of {len(self.samples):,} samples copies the training data (a copy is {rule})."
         text = (
             f"{self.share:.1%} of the text in {len(self.samples):,} samples stands word for word in the training data "
-            f"(a copy is {rule}), and {self.to_dict()['whole_copies']:,} of them are copied whole."
+            f"(a copy is {rule}). Samples copied whole: {self.to_dict()['whole_copies']:,}."
         )
         advice = " The model is reciting: train it on more text or for less time, or generate with --novel."
         return text + advice * (self.share >= 0.5)

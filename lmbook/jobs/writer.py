@@ -6,7 +6,7 @@
 __all__ = ['OpenModel', 'pair_columns', 'training_text', 'chat_ids', 'request_ids', 'Writer', 'open_model', 'write_all']
 
 # %% ../../nbs/43_writer.ipynb #f177555e
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
@@ -162,7 +162,7 @@ class Writer(OpenModel):
         _note_long(list(requests.values()), self.context)
         slots = [prompt for prompt in prompts for _ in range(sampling.n)]
         missing, drawn = Counter(slots), Counter[str]()
-        kept: dict[str, list[Draft]] = {prompt: [] for prompt in requests}
+        kept = {prompt: deque[Draft]() for prompt in requests}
         for attempt in range(5 if sampling.temperature != 0 else 1):
             asked = [prompt for prompt, count in missing.items() for _ in range(count * 2**attempt + 2 * attempt)]
             drafts = []
@@ -170,18 +170,19 @@ class Writer(OpenModel):
                 drafts.append(Draft(self.tokenizer, requests[prompt], sampling, number=drawn[prompt]))
                 drawn[prompt] += 1
             write_all(self, drafts, sampling)
-            # The prompt is part of a record, but a quotation in the prompt of prose is not the model's doing.
-            texts = [self.info.records * prompt + draft.text for prompt, draft in zip(asked, drafts, strict=True)]
+            texts = [draft.text for draft in drafts]
+            if self.info.records:  # the prompt is part of a record; in prose, a quotation there is the user's own
+                texts = [prompt + text for prompt, text in zip(asked, texts, strict=True)]
             copies = find_copies(texts, training_text(self)) if sampling.novel else [[]] * len(texts)
             for prompt, draft, copied in zip(asked, drafts, copies, strict=True):
                 if missing[prompt] and not copied:
-                    kept[prompt].insert(0, draft)
+                    kept[prompt].append(draft)
                     missing[prompt] -= 1
             if not (missing := +missing):
-                return _texts_of(self, [kept[prompt].pop() for prompt in slots], sampling)
+                return _texts_of(self, [kept[prompt].popleft() for prompt in slots], sampling)
         raise LmbookError(
-            f"--novel found only {len(slots) - missing.total()} of the {len(slots)} texts in {drawn.total()} tries; "
-            "the others copy the training data. Raise --temperature, or train on more text or for less time."
+            f"--novel found {len(slots) - missing.total():,} of the {len(slots):,} asked for, in {drawn.total():,} tries. "
+            "The rest copy the training data. Raise --temperature, or train on more text or for less time."
         )
 
     def stream(self, prompt: str, sampling: Sampling = Sampling()) -> Iterator[str]:
@@ -206,8 +207,7 @@ class Writer(OpenModel):
             return sampling
         if sampling.beams > 1:
             raise LmbookError("--beams is for seq2seq models, and this one is causal. Use --temperature 0 instead.")
-        whole = self.info.records or (self.has_chat and not sampling.raw)
-        return sampling.fill(max_tokens=1024 if whole else 200)
+        return sampling.fill(max_tokens=1024 if _has_an_end(self, sampling) else 200)
 
 
 def open_model(name: str | Path, device: str | None = None, trust_remote_code: bool = False) -> Writer:
@@ -228,10 +228,14 @@ def write_all(model: OpenModel, drafts: list[Draft], sampling: Sampling) -> None
             advance(len(sampler.finish(ordered[first : first + rows], sampling)))
 
 
+def _has_an_end(model: OpenModel, sampling: Sampling) -> bool:
+    """Whether the text is a record or a reply, which should run until the model ends it."""
+    return model.info.records or (model.has_chat and not sampling.raw)
+
+
 def _texts_of(model: OpenModel, drafts: list[Draft], sampling: Sampling) -> list[str]:
     """The drafts' texts, with a note if any record or reply is not whole."""
-    whole = model.info.records or (model.has_chat and not sampling.raw)
-    if whole and (cut := sum(draft.cut for draft in drafts)):
+    if _has_an_end(model, sampling) and (cut := sum(draft.cut for draft in drafts)):
         note(f"{cut} of {len(drafts)} had not ended after {sampling.max_tokens:,} tokens. --max-tokens allows more.")
     return [draft.text for draft in drafts]
 
@@ -240,4 +244,5 @@ def _stream(model: OpenModel, ids: list[int], sampling: Sampling) -> Iterator[st
     _note_long([ids], model.context)
     draft = Draft(model.tokenizer, ids, sampling)
     yield from (piece for (piece,) in _sampler(model).write([draft], sampling) if piece)
-    _texts_of(model, [draft], sampling)
+    if draft.cut and _has_an_end(model, sampling):
+        note(f"\n(Cut off after {sampling.max_tokens:,} tokens. --max-tokens allows more.)")

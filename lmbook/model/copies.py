@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ..notes import progress
+
 # %% ../../nbs/23a_copies.ipynb #438591a8
 MIN_COPY_LENGTH = 40
 
@@ -47,13 +49,15 @@ def copied_spans(sample: str, text: str, hinted: np.ndarray, length: int) -> Ite
 def _chunks(pieces: Iterable[tuple[str, bool]], overlap: int, size: int = 1_000_000) -> Iterator[str]:
     """The corpus with a NUL on both sides of each document, in chunks that share `overlap` characters."""
     parts, gathered = ["\0"], 0
-    for text, last in pieces:
-        parts.append(text + "\0" if last else text)
-        gathered += len(text) + 1
-        if gathered >= size:
-            chunk = "".join(parts)
-            yield chunk
-            parts, gathered = [chunk[-overlap:]], 0
+    with progress("Characters searched for copies") as advance:
+        for text, last in pieces:
+            parts.append(text + "\0" if last else text)
+            gathered += len(text) + 1
+            if gathered >= size:
+                chunk = "".join(parts)
+                yield chunk
+                advance(gathered)
+                parts, gathered = [chunk[-overlap:]], 0
     if gathered:
         yield "".join(parts)
 

@@ -116,7 +116,7 @@ def attention_maps(model: OpenModel, text: str, layers: Sequence[int] = (), head
     size = (side * len(heads) + 1.6, side * len(layers) + 1)
     figure, axes = plt.subplots(len(layers), len(heads), figsize=size, squeeze=False, layout="constrained")
     for (layer, head), axis in zip(product(layers, heads), axes.flat, strict=True):
-        image = axis.imshow(shares[layer, head], vmin=0, vmax=1, cmap="Blues")
+        image = axis.imshow(shares[layer, head].numpy(), vmin=0, vmax=1, cmap="Blues")
         axis.set_title(f"layer {layer}, head {head}", fontsize=9)
         axis.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8, parse_math=False)
         axis.set_yticks(range(len(labels)), labels, fontsize=8, parse_math=False)
