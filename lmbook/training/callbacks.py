@@ -87,17 +87,19 @@ class Evaluate:
         budget.closing_steps, state.valid_loss = self.cost, None
         if not self.batches or not (step.last or (self.due(step) and not trainer.nearly_over)):
             return
-        began = time.monotonic()
-        step.valid_loss = state.valid_loss = mean_loss(trainer, self.batches)
-        budget.closing_seconds["evaluation"] = time.monotonic() - began
-        budget.closing_steps = self.cost = 0
-
+        step.valid_loss = state.valid_loss = self.measure()
         state.since_best += 1
         if state.best_loss is None or step.valid_loss < state.best_loss:
             state.best_loss, state.best_step, state.since_best = step.valid_loss, step.step, 0
         if not step.last and state.since_best >= trainer.recipe.patience > 0:
             note(f"Stopping early: the held-out loss has not improved since step {state.best_step:,}.")
             state.progress, step.progress, step.last = 1.0, 1.0, True
+
+    def measure(self) -> float:
+        began, budget = time.monotonic(), self.trainer.budget
+        loss = mean_loss(self.trainer, self.batches)
+        budget.closing_seconds["evaluation"], budget.closing_steps, self.cost = time.monotonic() - began, 0, 0
+        return loss
 
 # %% ../../nbs/34_callbacks.ipynb #a315cbbb
 class Sample:
@@ -137,6 +139,9 @@ class Log:
 
     def __call__(self, step: Step) -> None:
         state = self.trainer.state
+        if step.step == 1 and state.start_loss is not None:  # the first step's loss is that of the starting weights
+            seconds = step.seconds - self.trainer.budget.recent[-1]
+            self.write_row(Step(0, step.loss, seconds, None, step.stop, valid_loss=state.start_loss))
         if self.due(step) or step.last or step.valid_loss is not None:
             state.last_row = self.write_row(step)
         if step.sample:

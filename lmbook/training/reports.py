@@ -51,7 +51,8 @@ def describe_plan(trainer: Trainer, folder: Path) -> str:
         if trainer.state.step
         else f"Starting {shown(folder)}"
     )
-    return f"{opening}: {size} on {trainer.hardware}{team}.\nBudget: {length}{memory}."
+    limit = "\nA sharded model writes no samples or closing scores: use `lmbook generate` and `evaluate` afterwards."
+    return f"{opening}: {size} on {trainer.hardware}{team}.\nBudget: {length}{memory}.{limit * ranks.sharded}"
 
 # %% ../../nbs/34b_reports.ipynb #982e882a
 def warnings_for(state: State, result_loss: float | None) -> list[str]:
@@ -100,5 +101,5 @@ def describe_result(trainer: Trainer, folder: Path, chosen: int, results: Mappin
         return "\n".join([*lines, f"Continue with: lmbook resume {shown(folder)}"])
     lines += warnings_for(state, loss)
     if trainer.recipe.time and state.step <= 2:
-        lines.append("Starting up and saving took nearly all of --time, so it has hardly trained. Give it longer.")
+        lines.append("--time left room for hardly any steps, after starting up and saving. Give it longer.")
     return "\n".join(lines)

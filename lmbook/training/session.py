@@ -110,10 +110,10 @@ def write_model(trainer: Trainer, run: RunWriter, step: int | None = None) -> No
         trainer.ranks.on_first(write)
 
 # %% ../../nbs/34a_session.ipynb #21184d13
-def begin(trainer: Trainer, run: RunWriter, log: Log, held_out: Sequence[Batch]) -> None:
+def begin(trainer: Trainer, run: RunWriter, evaluate: Evaluate) -> None:
     """Put the run folder in step with the trainer."""
-    state, first = trainer.state, trainer.ranks.rank == 0
-    if first:
+    state = trainer.state
+    if trainer.ranks.rank == 0:
         run.rewind(state.step, "samples.jsonl")
         run.rewind(state.step - 1, "metrics.jsonl")
         if state.last_row.get("step") == state.step:
@@ -121,10 +121,8 @@ def begin(trainer: Trainer, run: RunWriter, log: Log, held_out: Sequence[Batch])
         weights = sum(weight.numel() for weight in trainer.model.parameters())
         run.write_status(Status("running", state.step, os.getpid(), None, state.progress, state.seconds, weights))
         note(describe_plan(trainer, run.path))
-    if state.step == 0 and trainer.task.measure_start and held_out:
-        state.start_loss, loss = mean_loss(trainer, held_out), mean_loss(trainer, [trainer.task.batch_at(0)])
-        if first:
-            log.write_row(Step(0, loss, trainer.budget.elapsed(), None, trainer.stop, valid_loss=state.start_loss))
+    if state.step == 0 and trainer.task.measure_start and evaluate.batches:
+        state.start_loss = evaluate.measure()
 
 # %% ../../nbs/34a_session.ipynb #031438e2
 def pause(trainer: Trainer, run: RunWriter, log: Log, held_out: Sequence[Batch], step: Step) -> None:
@@ -200,7 +198,7 @@ def run_session(trainer: Trainer, run: RunWriter, callbacks: Sequence[Callback] 
         evaluate, sample, log, save = Evaluate(trainer), Sample(trainer), Log(trainer, run), Save(trainer, run)
         trainer.budget.closing_seconds["model"] = 0.1 + max(0, write_seconds(trainer) - trainer.task.closing_seconds)
         try:
-            begin(trainer, run, log, evaluate.batches)
+            begin(trainer, run, evaluate)
             boards = [TensorBoard(trainer, run)] if first and trainer.recipe.tensorboard else []
             order: list[tuple[str, Callback]] = [("evaluation", evaluate), ("samples", sample)]
             if first:
