@@ -105,8 +105,9 @@ def marking_seconds(parameters: int, pairs: int, lengths: np.ndarray, beams: int
     if not pairs:
         return 0.0
     rows, on_cpu = pairs * beams, hardware.device.type == "cpu"
+    source, target = lengths.mean(axis=0)
     tokens = float(np.quantile(lengths[:, 1], 1 - 1 / (pairs + 1)))  # a batch goes on until its longest answer ends
-    flops = 2 * parameters * (0.6 * rows * tokens + pairs * lengths.mean(axis=0).sum())
+    flops = 2 * parameters * (0.6 * rows * (2 * target if beams == 1 else tokens) + pairs * (source + target))
     waiting = math.ceil(rows / 64) * tokens * (0.002 + parameters / 1e10 if on_cpu else 0.02)
     return 0.3 + waiting + flops / (6e10 * hardware.threads if on_cpu else 5e12)
 
