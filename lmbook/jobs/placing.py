@@ -84,7 +84,9 @@ def placed(recipe: Recipe, held: Mapping[str, Any]) -> Iterator[Recipe]:
             if key in held or getattr(recipe, key):
                 names[key] = spool(held.get(key, getattr(recipe, key)), path / "inputs", recipe)
         for key in _MODELS:
-            if (name := getattr(recipe, key, None)) and os.path.exists(os.path.expanduser(name)):
+            name = getattr(recipe, key, None)
+            no_file = (recipe.job, key, name) == ("seq2seq", "model", "scratch")  # even beside a folder of that name
+            if name and not no_file and os.path.exists(os.path.expanduser(name)):
                 names[key] = os.path.abspath(os.path.expanduser(name))
         yield recipe.replace(**names)
     finally:

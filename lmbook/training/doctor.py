@@ -59,7 +59,8 @@ def describe_machine() -> list[tuple[str, str]]:
 
 # %% ../../nbs/36_doctor.ipynb #9bfafa0a
 def _train(hardware: Hardware, optimizer: str = "adamw") -> list[float]:
-    recipe = TrainRecipe(steps=30, lr=0.01).replace(optimizer=optimizer, precision=hardware.precision)
+    recipe = TrainRecipe(steps=30, lr=0.05 if optimizer == "muon" else 0.01, adamw_lr=0.01)
+    recipe = recipe.replace(optimizer=optimizer, precision=hardware.precision)
     steps: list[Step] = []
     Trainer(CountingTask(recipe), hardware).fit([steps.append])
     return [step.loss for step in steps]
