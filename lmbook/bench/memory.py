@@ -42,7 +42,8 @@ def benchmark(layers: int = 36, width: int = 1280, steps: int = 2, block_size: i
         note(f"Making a GPT-2 of {layers} layers and width {width:,}.")
         parameters = save_random_gpt2(model, layers, width)
         options = ["--preset", "low-memory", "--model", model, "--steps", steps, "--block-size", block_size]
-        command = lmbook_command("finetune", "demo:prose", *options, "--eval-steps", 1, "--device", "cpu", "--out", out)
+        options += ["--order", "random", "--eval-steps", 1, "--sample-tokens", 2, "--device", "cpu", "--out", out]
+        command = lmbook_command("finetune", "demo:prose", *options)
         measured = measure(command, {"LMBOOK_CACHE_DIR": str(Path(temporary, "cache"))})
         taken = RunFolder(out).status().step
     return [{

@@ -45,8 +45,6 @@ def check_messages(cell: Any, where: str) -> list[dict[str, Any]]:
             content = ""
         if not isinstance(role, str) or not isinstance(content, str):
             raise LmbookError(f"{where}: message {number} needs a role and a content, both text. {shape}")
-        if any("\ud800" <= character <= "\udfff" for character in set(content)):
-            raise LmbookError(f"{where}: message {number} holds half a character. Mend it, or remove that chat.")
         role = {"human": "user", "gpt": "assistant"}.get(role.lower(), role.lower())
         if role == "assistant" and not content.strip() and not message.get("tool_calls"):
             raise LmbookError(f"{where}: message {number}, the assistant's, is empty. Fill it in, or remove it.")

@@ -31,6 +31,7 @@ from ..notes import note
 from ..recipe import FinetuneRecipe
 from ..settings import LmbookError
 from ..training.hardware import Hardware
+from ..training.task import planned_steps
 
 # %% ../../nbs/41b_causal_task.ipynb #8121dadc
 def head_input(model: Any, inputs: Tensor) -> Tensor | None:
@@ -60,7 +61,9 @@ def causal_loss(model: Any, inputs: Tensor, targets: Tensor, chunked: bool) -> T
     return chunked_loss(hidden, head.weight, targets, getattr(head, "bias", None))
 
 # %% ../../nbs/41b_causal_task.ipynb #48282f58
-def fill_learning(recipe: FinetuneRecipe, width: int, steps_per_epoch: int, affordable_steps: int) -> FinetuneRecipe:
+def fill_learning(
+    recipe: FinetuneRecipe, width: int, tokens_per_step: float, steps_per_epoch: int, affordable_steps: int
+) -> FinetuneRecipe:
     """`recipe` with its budget and its optimizer's settings decided."""
     if recipe.budget is None:
         epochs = min(3, math.ceil(20 / steps_per_epoch))
@@ -72,7 +75,7 @@ def fill_learning(recipe: FinetuneRecipe, width: int, steps_per_epoch: int, affo
         note(f"No budget was given, so this run takes {chosen}. Choose your own with --epochs, --steps or --time.")
 
     steps = recipe.steps or (recipe.epochs * steps_per_epoch if recipe.epochs else 100)
-    lr = min(1e-3, 1e-4 * 768 / width * (8 if recipe.lora else 1))
+    lr = min(1e-3, 1e-4 * 768 / width * (8 if recipe.lora else min(1, tokens_per_step / 1024) ** 0.5))
     if recipe.optimizer == "muon":  # its steps have a fixed length, which AdamW's would reach at this rate
         recipe = recipe.fill(lr=lr * 0.2 * width**0.5, adamw_lr=lr, momentum=0.95)
     return recipe.fill(
@@ -135,9 +138,19 @@ class CausalTask(PretrainedTask):
         """Decide all that is still open, for batches of up to `rows` rows of `tokens_per_row`."""
         self.steps_per_epoch = steps_per_epoch
         self.plan_memory(rows, tokens_per_row)
-        short_run = 1e14 if self.hardware.device.type == "cpu" else 2e16  # operations: some minutes' worth
-        affordable = max(10, int(short_run / (6 * self.size.parameters * tokens_per_step)))
-        self.recipe = fill_learning(self.recipe, self.size.width, steps_per_epoch, affordable).fill(sample_tokens=40)
+        # A typical speed, not a measured one, so that the same command always makes the same plan.
+        step_seconds = (
+            6 * self.size.parameters * tokens_per_step / (3e11 if self.hardware.device.type == "cpu" else 6e13)
+        )
+        affordable = max(10, int(300 / step_seconds))
+        if self.recipe.time:  # evaluating a batch takes a third of a step, and should get a 25th of the time
+            batches = min(3 * self.recipe.time / 25 / step_seconds, 16384 / tokens_per_step)
+            self.recipe = self.recipe.fill(eval_steps=max(1, int(batches)))
+        self.recipe = fill_learning(self.recipe, self.size.width, tokens_per_step, steps_per_epoch, affordable)
+        self.recipe = self.recipe.fill(sample_tokens=40)
+        steps = planned_steps(self)
+        if steps and steps <= min(steps_per_epoch, 50) and not self.recipe.patience:
+            self.recipe = self.recipe.fill(eval_every=0)  # too brief to over-fit, so before and after will do
 
     def load_model(self, dtype: Any) -> Any:
         assert self.recipe.model is not None
@@ -157,4 +170,6 @@ class CausalTask(PretrainedTask):
         return super().adapt(model)
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        if self.recipe.gradient_checkpointing and self.hardware.precision != "fp32":
+            torch.set_autocast_cache_enabled(False)  # or it holds a 16-bit copy of every matrix until the pass ends
         return causal_loss(model, batch["inputs"], batch["targets"], self.chunked)

@@ -8,9 +8,10 @@ __all__ = ['choose_block_size', 'choose_batch_size', 'TextTask', 'make_task']
 # %% ../../nbs/41_finetune.ipynb #e38ecb7d
 from collections.abc import Iterable
 
+import numpy as np
 from torch import nn
 
-from ..data.blocks import Blocks, held_out_batches
+from ..data.blocks import IGNORE, Blocks, held_out_batches
 from ..data.conversations import find_layout
 from ..data.tokens import prepare_tokens
 from ..files import shown
@@ -41,6 +42,12 @@ def choose_batch_size(blocks: int, block_size: int) -> int:
     return max(1, least, min(blocks // 500, 65536 // block_size))
 
 # %% ../../nbs/41_finetune.ipynb #7bddd29b
+def _trim(batch: Batch) -> Batch:
+    """`batch` without the closing columns that have no target, as the last block of a text does."""
+    length = np.flatnonzero((batch["targets"] != IGNORE).any(axis=0))[-1] + 1
+    return {name: rows[:, :length] for name, rows in batch.items()}
+
+# %% ../../nbs/41_finetune.ipynb #07e61340
 class TextTask(CausalTask):
     """Learn to continue running text, or to write records."""
 
@@ -75,15 +82,15 @@ class TextTask(CausalTask):
         self.blocks = Blocks(tokens, self.block_size, recipe.seed, recipe.order)
         self.batch_size = recipe.batch_size or choose_batch_size(self.blocks.per_epoch, self.block_size)
         self.recipe = self.recipe.fill(block_size=self.block_size, batch_size=self.batch_size)
-        self.recipe = self.recipe.fill(eval_steps=max(2, 8192 // (self.batch_size * self.block_size)))
         steps_per_epoch = -(-self.blocks.per_epoch // self.batch_size)
         self.plan(steps_per_epoch, self.batch_size, self.block_size, self.batch_size * self.block_size)
+        self.recipe = self.recipe.fill(eval_steps=max(2, 8192 // (self.batch_size * self.block_size)))
 
     def batch_at(self, step: int) -> Batch:
-        return self.blocks.rows(step * self.batch_size, self.batch_size)
+        return _trim(self.blocks.rows(step * self.batch_size, self.batch_size))
 
     def held_out(self) -> Iterable[Batch]:
-        return held_out_batches(self.tokens, self.block_size, self.batch_size, self.recipe.eval_steps)
+        return map(_trim, held_out_batches(self.tokens, self.block_size, self.batch_size, self.recipe.eval_steps))
 
     def sample(self, model: nn.Module) -> str:
         recipe, tokens = self.recipe, self.tokens

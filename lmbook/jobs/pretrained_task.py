@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from ..model.folder import ModelInfo, write_info
 from ..model.lora import add_lora, save_adapter_and_merge
-from ..model.memory import ModelSize, plan_memory
-from ..model.pretrained import model_class, quietly
+from ..model.memory import ModelSize, plan_memory, return_large_blocks
+from ..model.pretrained import model_class, quietly, reading
 from ..notes import format_bytes, note
 from ..recipe import PretrainedRecipe
 from ..settings import LmbookError, require
@@ -78,7 +78,7 @@ class _PlannedTask(Task):
         return torch.bfloat16 if small and self.recipe.strategy != "fsdp" else torch.float32
 
     def _empty(self) -> Any:
-        with torch.device("meta"), quietly():
+        with torch.device("meta"), reading("config.json", self.recipe.model or "the model"):
             return model_class(self.config).from_config(
                 copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=self.recipe.trust_remote_code
             )
@@ -117,6 +117,7 @@ class PretrainedTask(_PlannedTask):
         fuse_gelu(model)
         if self.recipe.gradient_checkpointing:
             model.activation_checkpointing_enable()
+            return_large_blocks()
         if self.recipe.lora:
             with torch.random.fork_rng(devices=[]), torch.device(model.device):
                 torch.default_generator.manual_seed(self.recipe.seed)

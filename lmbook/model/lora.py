@@ -39,4 +39,11 @@ def save_adapter_and_merge(adapted: Any, folder: Path) -> Any:
     """Write the adapter to `folder`, and return the stock model with it merged in. This uses `adapted` up."""
     adapted.save_pretrained(folder, save_embedding_layers=False)  # the new rows are in the adapter already
     (folder / "README.md").unlink(missing_ok=True)  # peft's model card, all blanks
-    return adapted.merge_and_unload()  # in place: a model that needed LoRA to fit has no room for a second copy
+    tied = getattr(adapted.config, "tie_word_embeddings", False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Input and output embeddings are no longer tied")
+        merged = adapted.merge_and_unload()  # in place: a model that needed LoRA has no room for a second copy
+    if tied and merged.get_output_embeddings().weight.equal(merged.get_input_embeddings().weight):
+        merged.config.tie_word_embeddings = True  # merging new rows leaves two equal copies of a shared table
+        merged.tie_weights()
+    return merged

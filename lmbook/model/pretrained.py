@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 # %% auto #0
-__all__ = ['Kind', 'needed_files', 'download', 'quietly', 'load_config', 'context_length', 'load_pretrained_tokenizer',
+__all__ = ['Kind', 'needed_files', 'download', 'quietly', 'reading', 'load_config', 'context_length', 'load_pretrained_tokenizer',
            'model_class', 'load_weights', 'load_pretrained', 'grow_embeddings']
 
 # %% ../../nbs/25_pretrained.ipynb #58b34f0f
@@ -74,7 +74,7 @@ def _fetch(name: str) -> Path:
         return cached
     try:
         with downloading():
-            files = needed_files(hub.list_repo_files(name))
+            files = needed_files(hub.HfApi().list_repo_files(name))
             note(f"Downloading {name}. This happens only once.")
             return Path(hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # the HTTP client's errors share no base class with the Hub's
@@ -129,8 +129,8 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(part: str, name: str | Path) -> Iterator[None]:
-    """Whatever a library raises over someone else's files is about those files."""
+def reading(part: str, name: str | Path) -> Iterator[None]:
+    """Report whatever a library raises in the block as a fault in this `part` of the model `name`."""
     try:
         with quietly():
             yield
@@ -153,7 +153,7 @@ def load_config(
     import transformers
     from transformers.models.auto import modeling_auto as known
 
-    with _reading("config.json", name):
+    with reading("config.json", name):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code, **changes)
     if kind == "causal" and config.is_encoder_decoder:
         raise LmbookError(f"{name} is an encoder-decoder, which turns one text into another. Use `lmbook seq2seq`.")
@@ -191,9 +191,11 @@ def load_pretrained_tokenizer(
 
     path, text = Path(name).expanduser(), config.get_text_config()
     path = download(path) if (path / "recipe.json").is_file() else path
-    if path.is_dir() and not _has_tokenizer(path) and not (path / "tokenizer_config.json").is_file():
+    # Without its files, transformers would make up an empty tokenizer. ByT5's kind, though, has none to lose.
+    named = read_json(about).get("tokenizer_class") if (about := path / "tokenizer_config.json").is_file() else None
+    if path.is_dir() and not _has_tokenizer(path) and named != "ByT5Tokenizer":
         raise LmbookError(f"{shown(path)} holds no tokenizer. Name the one that the model uses with --tokenizer.")
-    with _reading("tokenizer", name):
+    with reading("tokenizer", name):
         if path.is_file():
             tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
         else:
@@ -225,7 +227,7 @@ def load_weights(
     name: str | Path, config: PreTrainedConfig, trust_remote_code: bool = False, dtype: Any = "float32"
 ) -> PreTrainedModel:
     """The model that `config` describes, on the CPU, with every weight taken from `name`."""
-    with _reading("weights", name):
+    with reading("weights", name):
         model, report = model_class(config).from_pretrained(
             download(name),
             config=config,
