@@ -255,10 +255,11 @@ def test_stopping_and_resuming_gives_the_same_weights(cli, models, model):
 def test_two_devices_learn_what_one_does(cli, models, strategy):
     command = ["seq2seq", write("pairs.jsonl", SUMS + CODE), "--model", models / "flan", "--steps", 4, *QUICK]
     assert cli(*command, "--out", "one").code == 0
-    two = [sys.executable, "-m", "lmbook", *command, "--out", "two", "--devices", 2, "--strategy", strategy]
-    done = subprocess.run(list(map(str, two)), capture_output=True, text=True, check=False)
+    ranks = [sys.executable, "-m", "lmbook", *command, "--out", "two", "--devices", 2, "--strategy", strategy]
+    done = subprocess.run(list(map(str, ranks)), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert status("two")["results"]["loss"] == pytest.approx(status("one")["results"]["loss"], rel=1e-4)
+    one, two = (json.loads(cli("evaluate", run, "pairs.jsonl", "--json").out)["loss"] for run in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-4)
 
 
 def test_aligned_files_keep_their_lines_in_step():

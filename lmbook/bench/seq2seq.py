@@ -69,7 +69,7 @@ def benchmark(
     time: str | None = None,
     limit: int = 300,
 ) -> list[dict[str, Any]]:
-    """Race one epoch on the first `pairs` of TRAIN, or train on all of it for `time`. Marks the first `limit` of TEST."""
+    """Race one epoch on the first `pairs` of TRAIN, or train on all of it for `time`. Marks `limit` pairs of TEST."""
     if min(pairs, limit) < 1:
         raise LmbookError("--pairs and --limit count pairs, so each must be at least 1.")
     recipe = Seq2SeqRecipe(time=time)  # refuses a bad duration now, before any training

@@ -223,8 +223,7 @@ class Seq2SeqTask(_PlannedSeq2Seq):
             return {}
         trusted = self.recipe.trust_remote_code
         model = load_weights(model_folder, load_config(model_folder, "seq2seq", trusted), trusted)
-        if self.recipe.strategy != "fsdp":  # a model that had to be sharded may not fit on one device
-            model.to(self.hardware.device)
+        model.to(self.hardware.device)
         scores = score_pairs(model, self.tokenizer, [pairs[n] for n in chosen], self.recipe.beams, self.recipe.prefix)
         note(scores.report(3))
         return dict(scores)

@@ -96,7 +96,7 @@ def _write(model: Any, tokenizer: Any, sources: Sequence[np.ndarray], sampling: 
     limit, beams = _limit(model, tokenizer), sampling.beams
     if too_long := sum(len(source) > limit for source in sources):
         note(f"{too_long:,} of {len(sources):,} sources are longer than the model's {limit:,} tokens, and were cut.")
-    wanted = sampling.max_tokens or min(limit, 1024)
+    wanted = sampling.max_tokens or (model.generation_config.max_length or min(limit, 1024) + 1) - 1  # less the start
     sampling = sampling.replace(max_tokens=min(wanted, context_length(model.config) or wanted))
     copies, each = (1, sampling.n) if beams > 1 else (sampling.n, 1)
     rows = [cut(source, limit) for source in sources for _ in range(copies)]
