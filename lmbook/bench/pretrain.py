@@ -80,8 +80,9 @@ def race(train: Path, test: Path, seconds: float, seeds: int, *options: object) 
             cost = measure(lmbook_command("train", train, *arguments), {"LMBOOK_CACHE_DIR": str(Path(folder, "cache"))})
             config, last = config_from_stock(read_config(run.model)), run.metrics()[-1]
             assert config is not None
+            flops = last["tokens_per_second"] * flops_per_token(config)
             score = score_text(run.model, test)["nats_per_char"]
-        results.append((cost.seconds, score, last["tokens"], last["tokens_per_second"], cost.peak_bytes))
+        results.append((cost.seconds, score, last["tokens"], flops, cost.peak_bytes))
     took, scores, tokens, speeds, peaks = zip(*results, strict=True)
     return {
         "seconds": round(statistics.median(took), 1),
@@ -89,7 +90,7 @@ def race(train: Path, test: Path, seconds: float, seeds: int, *options: object) 
         "nats_per_char": round(statistics.median(scores), 4),
         "spread": round(max(scores) - min(scores), 4),
         "tokens": round(statistics.median(tokens)),
-        "gflops": round(statistics.median(speeds) * flops_per_token(config) / 1e9, 1),
+        "gflops": round(statistics.median(speeds) / 1e9, 1),
         "peak_mib": round(max(peaks) / 2**20),
     }
 

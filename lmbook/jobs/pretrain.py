@@ -131,7 +131,7 @@ def plan_run(recipe: TrainRecipe, hardware: Hardware) -> tuple[TrainRecipe, GPTC
         if allowed:
             helper.submit(load_kernels, hardware.precision == "bf16")
         recipe = plan_reading(recipe, hardware, speed)
-        tokenizer = folder and (read_tokenizer(folder) or load_tokenizer(folder))
+        tokenizer = (read_tokenizer(folder) or load_tokenizer(folder)) if folder else None
         tokens = prepare_tokens(recipe, tokenizer=tokenizer, max_tokens=recipe.data_tokens)
 
     situation, longest = Situation(recipe, hardware, tokens.train_count, speed, tokens.records), longest_block(tokens)

@@ -142,13 +142,15 @@ def choose_learning(situation: Situation, config: GPTConfig) -> TrainRecipe:
     lr = recipe.lr or gentle * (0.02 * narrow**0.5 if muon else 0.003 * narrow)
     # In steps. A pass over a tiny text is too few of them to learn anything in, so we add some.
     memory = min(1.3 * steps / epochs + 40 * min(1.0, 32 / epochs) ** 0.25, max(400, steps / 3))
+    # Averaging settles the weights, so the rate need not reach zero. If it did, the model would stop forgetting.
+    floor = 0.05 + 0.25 * repeats
 
     chosen: dict[str, Any] = {
         "lr": lr,
         "weight_decay": min(1 / (lr * memory), 4.0) if muon and not recipe.init else 0.1,
         "dropout": 0.2 * repeats,
         "bpe_dropout": 0.22 * repeats if config.style == "modern" and not situation.records else 0.0,
-        "final_lr_fraction": (0.05 + 0.25 * repeats) if recipe.average else 0.0,  # averaging does the settling
+        "final_lr_fraction": floor if recipe.average else 0.0,
         "beta1": 0.7 if muon and steps < 5000 else 0.9,
     }
     if muon:
