@@ -71,7 +71,7 @@ def tokenizing_speed(path: Path, vocab_size: int, repeats: int) -> tuple[float, 
         alone.append(time.perf_counter() - started)
         with _empty_cache(path.parent):
             started = time.perf_counter()
-            prepare_tokens(TrainRecipe(data=path), tokenizer=tokenizer)
+            prepare_tokens(TrainRecipe(data=(str(path),)), tokenizer=tokenizer)
             ours.append(time.perf_counter() - started)
     megabytes = path.stat().st_size / 1e6
     return megabytes / min(alone), megabytes / min(ours)
