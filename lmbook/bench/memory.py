@@ -39,8 +39,8 @@ def benchmark(layers: int = 36, width: int = 1280, steps: int = 2, block_size: i
     """Peak memory of `lmbook finetune --preset low-memory` on the CPU, for a GPT-2 of this shape."""
     with tempfile.TemporaryDirectory() as temporary:
         model, out = Path(temporary, "model"), Path(temporary, "run")
-        note(f"Making a GPT-2 of {layers} layers and width {width:,}.")
         parameters = save_random_gpt2(model, layers, width)
+        note(f"Made a GPT-2 of {parameters:,} random weights. Now fine-tuning it.")
         options = ["--preset", "low-memory", "--model", model, "--steps", steps, "--block-size", block_size]
         options += ["--order", "random", "--eval-steps", 1, "--sample-tokens", 2, "--device", "cpu", "--out", out]
         command = lmbook_command("finetune", "demo:prose", *options)
