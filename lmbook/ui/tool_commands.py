@@ -132,9 +132,9 @@ BENCHMARKS = ("pretrain", "ablation", "data", "saving", "generate", "finetune", 
 
 
 def _parameter(parameter: Parameter) -> click.Parameter:
-    kind, default = parameter.annotation, parameter.default
+    kind, default, name = parameter.annotation, parameter.default, parameter.name.replace("_", "-")
     if kind is bool:
-        return click.Option([f"{flag(parameter.name)}/--no-{flag(parameter.name)[2:]}"], default=default)
+        return click.Option([f"--{name}/--no-{name}"], default=default)
     repeats = isinstance(default, tuple)
     if get_origin(kind) is not Literal:
         kind = next(iter(get_args(kind)), kind)  # the X of `X | None` or `tuple[X, ...]`
@@ -144,7 +144,7 @@ def _parameter(parameter: Parameter) -> click.Parameter:
         kind = click.Path(exists=default is Parameter.empty, path_type=Path)
     if default is Parameter.empty:
         return click.Argument([parameter.name], type=kind)
-    return click.Option([flag(parameter.name)], type=kind, default=default, multiple=repeats, show_default=True)
+    return click.Option([f"--{name}"], type=kind, default=default, multiple=repeats, show_default=True)
 
 
 class _Benchmarks(click.Group):
