@@ -72,7 +72,7 @@ def benchmark(
     """Race one epoch on the first `pairs` of TRAIN, or train on all of it for `time`. Marks `limit` pairs of TEST."""
     if min(pairs, limit) < 1:
         raise LmbookError("--pairs and --limit count pairs, so each must be at least 1.")
-    recipe = Seq2SeqRecipe(time=time)  # refuses a bad duration now, before any training
+    recipe = Seq2SeqRecipe().replace(time=time)  # refuses a bad duration now, before any training
     everything, questions, folder = read_pairs(train), read_pairs(test)[:limit], download(model)
     if load_config(model, "seq2seq").model_type != "t5" and time is None:
         raise LmbookError(f"The baselines' settings are T5's, and {model} is not one. Choose a model that is.")

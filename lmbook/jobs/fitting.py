@@ -178,7 +178,8 @@ def plan_refit(config: Any, old: Vocabulary | None, new: Vocabulary) -> Refit:
     if old is not None:
         parents = find_parents(old.tokenizer, new.tokenizer, old.id_of("unk_token"))
         for role in old.roles.keys() & new.roles.keys():
-            if (was := old.id_of(role)) != (now := new.id_of(role)):
+            was, now = (side.tokenizer.token_to_id(side.roles[role]) for side in (old, new))
+            if was != now:
                 parents[now] = [was]
             else:
                 parents.pop(now, None)

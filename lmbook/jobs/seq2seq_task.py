@@ -54,7 +54,7 @@ def choose_learning(recipe: Seq2SeqRecipe, config: Any, pairs: int, hardware: Ha
     relative = t5 and recipe.lr is None and recipe.optimizer == "adamw" and not recipe.lora
     recipe = recipe.fill(relative_lr=relative)
     if recipe.relative_lr:
-        lr = 0.02 if scratch else (0.01 if small else 0.004) * min(1, 512 / config.d_model)
+        lr = 0.04 if scratch else (0.01 if small else 0.004) * min(1, 512 / config.d_model)
     elif recipe.optimizer == "muon":
         lr = 0.02 if t5 else 0.002
     else:

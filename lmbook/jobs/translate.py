@@ -100,7 +100,7 @@ def _write(model: Any, tokenizer: Any, sources: Sequence[np.ndarray], sampling: 
     sampling = sampling.replace(max_tokens=min(wanted, context_length(model.config) or wanted))
     copies, each = (1, sampling.n) if beams > 1 else (sampling.n, 1)
     rows = [cut(source, limit) for source in sources for _ in range(copies)]
-    answers = {}
+    answers: dict[int, list[str]] = {}
     with torch.no_grad(), progress("Writing", len(rows)) as advance:
         for places in Buckets([len(row) for row in rows], 0, max(1, 64 // beams), 8192 // beams).epoch(0):
             batch = _on_device(model, pair_batch([(rows[n], rows[n]) for n in places], tokenizer.pad_token_id))
