@@ -99,6 +99,8 @@ def test_form_python_and_command_give_the_same_recipe(job, cli, monkeypatch):
     Path(name).write_text("source,target\nyes,oui\n", encoding="utf-8")
     setup = lmbook.studio(panel="setup")
     setup.job.value, setup.data.path.value = job, name
+    for option in RECIPES[job].model_fields.keys() - {"data", "time"}:
+        assert setup.form.field(option).given() is None  # an untouched field changes nothing
     typed = {"steps": "2k", "lr": "3e-4", "compile": False, "tensorboard": True, "keep": "last", "save_every": "5m"}
     typed |= {"sample_prompt": "--once upon ", "valid": f"./{name}\ndemo:prose", "column": "source"}
     own = {"train": {"weights": "2"}, "finetune": {"add_tokens": "<A B>\n;"}, "seq2seq": {"mend": False}}

@@ -47,9 +47,11 @@ def serve_lab(folder: Path, private: Path) -> Iterator[dict[str, Any]]:
     """Run `lmbook lab` on `folder`, with Jupyter's own files in `private`. Yields the server's port, token and pid."""
     offline = {"news_url": None, "check_for_updates_class": "jupyterlab.NeverCheckForUpdate"}
     offline |= {"extension_manager": "readonly"}
-    server = {"ip": "127.0.0.1", "jpserver_extensions": {"jupyter_lsp": False}}
+    # With pings on, a machine that is busy for half a minute would drop the page's connection.
+    server = {"ip": "127.0.0.1", "websocket_ping_interval": 0, "jpserver_extensions": {"jupyter_lsp": False}}
     config = {"ServerApp": server, "LabApp": {**offline, "expose_app_in_browser": True}}
     write_json(private / "JUPYTER_CONFIG_DIR" / "jupyter_server_config.json", config)
+    write_json(private / "JUPYTER_CONFIG_DIR" / "labconfig" / "page_config.json", {"buildCheck": False})
     announcements = "lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
     write_json(private / "JUPYTER_CONFIG_DIR" / announcements, {"fetchNews": "false", "checkForUpdates": False})
     places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
@@ -101,8 +103,14 @@ def open_notebook(server: dict[str, Any], cells: Sequence[str]) -> Iterator[Any]
 
 
 def wait_for_kernel(page: Any) -> None:
-    kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-    page.wait_for_function(f"{kernel}?.connectionStatus === 'connected' && {kernel}.status === 'idle'", polling=200)
+    """Return once the kernel answers. Its status light can miss the news, so we ask it ourselves."""
+    ask = """() => {
+        const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel;
+        if (kernel?.connectionStatus !== 'connected') return false;
+        const answered = kernel.requestKernelInfo().then(Boolean, () => false);
+        return Promise.race([answered, new Promise(resolve => setTimeout(resolve, 5000, false))]);
+    }"""
+    wait_for(lambda: page.evaluate(ask), "the kernel")
 
 
 def run_cell(page: Any, index: int) -> None:
@@ -129,18 +137,25 @@ def frozen(processes: Sequence[psutil.Process]) -> Iterator[None]:
 
 
 def speed_over(run: RunFolder, seconds: float) -> float:
-    """The tokens a second that the run trains on during the next `seconds`."""
+    """The tokens a second that the run trains on during the next `seconds`, or two steps if those take longer."""
     path = run.path / "metrics.jsonl"
     start = path.stat().st_size
     time.sleep(seconds)
-    with path.open("rb") as log:
-        log.seek(start)
-        rows = [json.loads(line) for line in log.read().split(b"\n")[1:-1]]  # either end may be half a line
-    if len(rows) < 2:
-        raise LmbookError(f"The run logged too little in {seconds:g} s to be timed. Give a longer --seconds.")
+
+    def enough() -> list[dict[str, float]]:
+        with path.open("rb") as log:
+            log.seek(start)
+            rows = [json.loads(line) for line in log.read().split(b"\n")[1:-1]]  # either end may be half a line
+        return rows if len(rows) > 1 else []
+
+    rows = wait_for(enough, "two steps to time")
     return (rows[-1]["tokens"] - rows[0]["tokens"]) / (rows[-1]["seconds"] - rows[0]["seconds"])
 
 # %% ../../nbs/77_bench_watching.ipynb #011146af
+def _processor_seconds(processes: Sequence[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes if process.is_running())
+
+
 def _cost(page: Any, folder: Path, rounds: int, seconds: float) -> dict[str, float]:
     run = RunFolder(folder / "runs" / "live")
     steady = ["--log-every=1", "--eval-every=0", "--sample-every=0", "--save-every=0", "--no-compile"]
@@ -154,11 +169,12 @@ def _cost(page: Any, folder: Path, rounds: int, seconds: float) -> dict[str, flo
         run_cell(page, 0)
         page.locator(".lmbook svg:visible").first.wait_for()
         time.sleep(seconds)  # let the page finish opening
-        pairs = []
+        pairs, used = [], _processor_seconds(watchers)
         for _ in range(rounds):
             with frozen(watchers):
                 unwatched = speed_over(run, seconds)
             pairs.append((unwatched, speed_over(run, seconds)))
+        used = _processor_seconds(watchers) - used
     finally:
         trainer.terminate()
         trainer.communicate()
@@ -168,6 +184,7 @@ def _cost(page: Any, folder: Path, rounds: int, seconds: float) -> dict[str, flo
         "tokens a second, with the studio open": statistics.median(watched for _, watched in pairs),
         "cost of watching, median of the rounds (%)": statistics.median(costs),
         "cost of watching, worst round (%)": max(costs),
+        "processor time of browser, server and kernel (% of one core)": 100 * used / (rounds * seconds),
     }
 
 # %% ../../nbs/77_bench_watching.ipynb #20511e49

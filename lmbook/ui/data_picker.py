@@ -25,7 +25,7 @@ from ..files import shown, whole_file
 from ..notes import format_bytes
 from ..options import ReadOptions
 from ..settings import LmbookError, load_settings
-from .panels import Menu, Panel, block, box, tiles
+from .panels import Menu, Panel, block, box, explain, tiles
 
 # %% ../../nbs/62c_data_picker.ipynb #7f7c5b9e
 class Glance(NamedTuple):
@@ -158,10 +158,11 @@ class DataPicker:
     def preview(self, request: Request) -> None:
         """Show the data as `request` reads it, unless that is on show already and the files have not changed."""
         asked = request, [os.path.exists(name) and os.stat(name).st_mtime_ns for name in request.names]
-        if asked != self._asked:
-            self._asked, self.problem, self.view.value = asked, "", block("empty", "Reading…")
-            self._panel.in_background(lambda: self._read(request, asked))
-        self.menu.offer(_offers(), self.path.value)
+        with self._panel.busy:
+            if asked != self._asked:
+                self._asked, self.problem, self.view.value = asked, "", block("empty", "Reading…")
+                self._panel.in_background(lambda: self._read(request, asked))
+            self.menu.offer(_offers(), self.path.value)
 
     def _read(self, request: Request, asked: object) -> None:
         try:
@@ -169,8 +170,9 @@ class DataPicker:
                 raise LmbookError("Choose some data: pick from the menu, upload a file, or type a path.")
             figures, opening = glance(request)
             problem, page = "", f'{tiles(figures)}<div style="margin-top: 8px">{block("code", opening)}</div>'
-        except (LmbookError, OSError) as error:
-            problem, page = str(error), block("error", error)
+        except Exception as error:
+            problem = explain(error)
+            page = block("error", problem)
         with self._panel.busy:
             if asked is self._asked:
                 self.problem, self.view.value = problem, page

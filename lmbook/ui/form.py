@@ -121,7 +121,7 @@ class Draft(NamedTuple):
     options: dict[str, Any]
 
     def python(self) -> str:
-        words = []
+        words: list[str] = []
         for name, value in self.options.items():
             plain = (value[0] if len(value) == 1 else list(value)) if isinstance(value, tuple) else value
             words.append(repr(plain) if name == "data" and not words else f"{name}={plain!r}")

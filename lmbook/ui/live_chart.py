@@ -42,10 +42,10 @@ class _Frame:
         self.x_range, self.y_range = (0.0, max(x.max(), until, 1.0)), (y.min() - margin, y.max() + margin)
 
     def x(self, values: np.ndarray | list[float]) -> np.ndarray:
-        return np.interp(values, self.x_range, (self.left, self.right)).round(1)
+        return np.interp(np.array(values), self.x_range, (self.left, self.right)).round(1)
 
     def y(self, values: np.ndarray | list[float]) -> np.ndarray:
-        return np.interp(values, self.y_range, (self.bottom, self.top)).round(1)
+        return np.interp(np.array(values), self.y_range, (self.bottom, self.top)).round(1)
 
     def points(self, x: np.ndarray, y: np.ndarray) -> str:
         return " ".join(f"{across},{down}" for across, down in zip(self.x(x).tolist(), self.y(y).tolist(), strict=True))

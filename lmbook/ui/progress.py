@@ -143,6 +143,7 @@ class LiveCurve(Display):
         from lmbook.ui.live_chart import live_chart
         from lmbook.ui.plots import Curve
 
+        assert step.folder is not None, "a live curve is read from the run's folder"
         if self._output is None:
             self._folder, self._curve = step.folder, Curve(step.folder)
             self._output = display(HTML(""), display_id=True)

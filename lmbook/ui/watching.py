@@ -117,7 +117,7 @@ class Watch:
 # %% ../../nbs/62e_watching.ipynb #272c292e
 def nearby_runs() -> list[Path]:
     """The runs in `runs_dir` and in the working folder, newest first."""
-    started = {}
+    started: dict[Path, float] = {}
     for folder in (None, "."):
         with suppress(OSError):  # a run may be deleted while we look
             started |= {run.path.resolve(): (run.path / "recipe.json").stat().st_mtime for run in list_runs(folder)}
