@@ -240,18 +240,9 @@ class Trainer(Learner):
             state.seconds, state.progress, self.nearly_over = reading[0], reading[1], bool(reading[2])
             speed = (state.tokens - first_token) / max(state.seconds - first_second, 1e-9)
             step = Step(
-                state.step,
-                loss,
-                state.seconds,
-                self.model,
-                self.stop,
-                state.progress,
-                state.tokens,
-                lr,
-                grad_norm,
-                speed,
-            )
-            step.last, step.folder = state.progress >= 1, folder
+                state.step, loss, state.seconds, self.model, self.stop, state.progress, state.tokens, lr, grad_norm,
+                tokens_per_second=speed, last=state.progress >= 1, folder=folder,
+            )  # fmt: skip
             for callback in callbacks:
                 callback(step)
             if any(ranks.total(self.stopping)):
@@ -259,7 +250,7 @@ class Trainer(Learner):
 
     def take_step(self) -> tuple[float, float, float]:
         """Learn from the next batch. Returns its mean loss, the norm of its gradient and the learning rate."""
-        state, recipe, fp16 = self.state, self.recipe, self.hardware.precision == "fp16"
+        state, recipe = self.state, self.recipe
         self.task.progress = state.progress
         batch = self.task.batch_at(state.step)
         while True:
@@ -286,6 +277,6 @@ class Trainer(Learner):
         self.hardware.flush()
 
         state.step, state.tokens = state.step + 1, state.tokens + count_targets(batch)
-        if fp16 and state.step % 1000 == 0:
+        if self.hardware.precision == "fp16" and state.step % 1000 == 0:
             state.loss_scale *= 2
         return loss, norm, (recipe.lr or 0) * factor
