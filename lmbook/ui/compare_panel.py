@@ -90,7 +90,7 @@ class ComparePanel(Panel):
         for control in (self.filter, self.axis):
             control.observe(self.refresh, "value")
         self.refresh()
-        self.every(3.0, self.refresh)
+        self.every(6.0, self.refresh)
 
     def _row(self, folder: Path, ticked: bool) -> widgets.HBox:
         if folder not in self._rows:

@@ -154,7 +154,7 @@ class TrainPanel(_TrainView):
         if run is not None:
             self.show(run)
         self.refresh()
-        self.every(1.0, self.refresh)
+        self.every(2.0, self.refresh)  # each redraw costs the browser time that training could have had
 
     def show(self, folder: str | Path) -> None:
         """Follow the run in `folder`."""
