@@ -82,7 +82,8 @@ def test_chances_equal_stock(seed, top_k, top_p, min_p, temperature):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_batch_gives_what_each_prompt_gives_alone(folders, kind, temperature):
     writer, prompts = open_model(folders[kind]), ["Hi", LONG[:70], "", LONG]
-    sampling = Sampling(temperature=temperature, seed=5, max_tokens=60)  # every row slides, each at its own time
+    # Every row slides, each at its own time. Few candidates make few borders for rounding to tip a draw over.
+    sampling = Sampling(temperature=temperature, top_k=3, seed=5, max_tokens=60)
     together = writer.generate(prompts, sampling)
     assert together == [writer.generate([prompt], sampling)[0] for prompt in prompts]
     assert together[0] == "".join(writer.stream("Hi", sampling))

@@ -181,8 +181,9 @@ class Writer(OpenModel):
             if not (missing := +missing):
                 return _texts_of(self, [kept[prompt].popleft() for prompt in slots], sampling)
         raise LmbookError(
-            f"--novel found {len(slots) - missing.total():,} of the {len(slots):,} asked for, in {drawn.total():,} tries. "
-            "The rest copy the training data. Raise --temperature, or train on more text or for less time."
+            f"--novel found {len(slots) - missing.total():,} of the {len(slots):,} asked for, "
+            f"in {drawn.total():,} tries. The rest copy the training data. "
+            "Raise --temperature, or train on more text or for less time."
         )
 
     def stream(self, prompt: str, sampling: Sampling = Sampling()) -> Iterator[str]:
