@@ -178,7 +178,7 @@ def plan_refit(config: Any, old: Vocabulary | None, new: Vocabulary) -> Refit:
     if old is not None:
         parents = find_parents(old.tokenizer, new.tokenizer, old.id_of("unk_token"))
         for role in old.roles.keys() & new.roles.keys():
-            was, now = (side.tokenizer.token_to_id(side.roles[role]) for side in (old, new))
+            was, now = (side.tokenizer.get_vocab()[side.roles[role]] for side in (old, new))
             if was != now:
                 parents[now] = [was]
             else:
