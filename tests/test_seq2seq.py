@@ -262,6 +262,12 @@ def test_two_devices_learn_what_one_does(cli, models, strategy):
     assert two == pytest.approx(one, rel=1e-4)
 
 
+def test_a_timed_run_ends_with_its_marks(cli, models):
+    done = cli("seq2seq", write("sums.jsonl", SUMS), "--model", models / "t5", "--time", "2s", "--out", "run")
+    assert done.code == 0, done.err
+    assert status("run")["state"] == "finished" and status("run")["results"]["pairs"] == 2
+
+
 def test_aligned_files_keep_their_lines_in_step():
     Path("a.txt").write_bytes("one\u2028more\r\n\r\n  two\r\nthree\r\n\r\n".encode("utf-8-sig"))
     Path("b.txt").write_bytes(b"un\n\ndeux\ntrois")

@@ -105,7 +105,7 @@ def marking_seconds(parameters: int, pairs: int, lengths: np.ndarray, beams: int
     if not pairs:
         return 0.0
     rows, on_cpu = pairs * beams, hardware.device.type == "cpu"
-    source, target = lengths.mean(axis=0)
+    source, target = lengths.mean(axis=0).tolist()
     tokens = float(np.quantile(lengths[:, 1], 1 - 1 / (pairs + 1)))  # a batch goes on until its longest answer ends
     flops = 2 * parameters * (0.6 * rows * (2 * target if beams == 1 else tokens) + pairs * (source + target))
     waiting = math.ceil(rows / 64) * tokens * (0.002 + parameters / 1e10 if on_cpu else 0.02)
@@ -140,7 +140,7 @@ class _PlannedSeq2Seq(PretrainedTask):
         self.plan_memory(rows, math.ceil(heaviest / rows))
         self.recipe = choose_learning(self.recipe, self.config, len(lengths), self.hardware)
         # A source's tokens pass through about half of the weights, and so do a target's.
-        self.flops_per_token = 3 * self.size.parameters * lengths.sum() / lengths[:, 1].sum()
+        self.flops_per_token = 3 * self.size.parameters * float(lengths.sum() / lengths[:, 1].sum())
 
         def marking(pairs: int) -> float:
             pairs = min(pairs, len(examples.valid))
