@@ -80,10 +80,10 @@ def cache(action: str, clear: bool, as_json: bool) -> None:
 @_json_flag
 def runs(folders: tuple[Path, ...], as_json: bool) -> None:
     """List and compare runs. DIR is a run or a folder of runs; runs_dir if not given."""
-    from lmbook.training.run_folder import RunFolder, compare_runs, is_run, list_runs
+    from lmbook.training.run_folder import compare_runs, list_runs
 
     places = folders or (load_settings().runs_dir,)
-    found = [run for place in places for run in ([RunFolder(place)] if is_run(place) else list_runs(place))]
+    found = [run for place in places if place.is_dir() for run in list_runs(place)]
     _print_rows(compare_runs(found), as_json, f"There are no runs in {', '.join(map(shown, places))}.")
 
 
