@@ -67,7 +67,7 @@ Layout = Literal["text", "pairs", "chats"]
 
 def _chat_columns(values: dict[str, Any], column: str | None, source: str | None, target: str | None) -> list[str]:
     """The columns whose messages, one after another, make up a row's chat. Empty if it holds none."""
-    usual = [name for name in ("messages", "conversations", "conversation") if name in values]
+    usual: list[str] = [name for name in ("messages", "conversations", "conversation") if name in values]
     if usual and not (column or source or target):
         # A broken `messages` should be reported as such, but a `conversation` may well be plain text.
         return usual[:1] if usual[0] == "messages" or _as_messages(values[usual[0]]) else []
