@@ -74,7 +74,9 @@ def _fetch(name: str) -> Path:
         return cached
     try:
         with downloading():
-            files = needed_files(hub.HfApi().list_repo_files(name))
+            api = hub.HfApi()
+            api.model_info(name)  # fails at once with no network, where the listing would keep retrying
+            files = needed_files(api.list_repo_files(name))
             note(f"Downloading {name}. This happens only once.")
             return Path(hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # the HTTP client's errors share no base class with the Hub's
