@@ -46,7 +46,7 @@ def parse_count(value: Any) -> int:
 # %% ../nbs/01a_options.ipynb #e69f2a1b
 def _parse_interval(value: Any) -> int | str:
     try:
-        if isinstance(value, timedelta) or str(value).strip()[-1:].lower() not in ("", "k", *"0123456789"):
+        if isinstance(value, timedelta) or str(value).strip()[-1:] not in ("", *"kKM0123456789"):
             if 0 < (seconds := parse_seconds(value)) < math.inf:
                 return f"{seconds:f}".rstrip("0").rstrip(".") + "s"
         elif (steps := parse_count(value)) >= 0:

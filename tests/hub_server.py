@@ -217,6 +217,7 @@ def hub(monkeypatch, tmp_path_factory):
             if hasattr(module, key):
                 monkeypatch.setattr(module, key, value if key in switches else str(value))
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # a client that keeps the address it was made with
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)  # the client behind functions such as list_repo_files
     monkeypatch.setattr(
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"

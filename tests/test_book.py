@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import nbformat
@@ -17,6 +18,8 @@ def modules(folder):
 
 
 def test_the_package_is_the_export_of_the_notebooks(tmp_path):
+    for pins in ("pyproject.toml", "constraints.txt"):  # another nbdev would export differently
+        assert f"nbdev=={version('nbdev')}" in (ROOT / pins).read_text(encoding="utf-8")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     shutil.copytree(ROOT / "nbs", tmp_path / "nbs", ignore=shutil.ignore_patterns("scratch", "runs"))
     environment = {key: value for key, value in os.environ.items() if key != "IN_TEST"}  # which silences the export

@@ -262,7 +262,7 @@ def test_columns_and_headers(name, content, column, expected):
         ("a.csv", "id,age\n1,2\n", {}, "no column of text.*id, age"),
         ("a.csv", "id,text\n1,a\n", {"column": "txet"}, "no column txet.*id, text"),
     ],
-    ids=lambda value: ascii(value)[:24],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else repr(value)[:24],  # archives hold the time
 )
 def test_bad_input_names_its_cause(name, content, options, message):
     with pytest.raises(LmbookError, match=message):

@@ -332,7 +332,7 @@ def test_users_text_stays_text_everywhere():
 def test_only_core_widgets_and_public_names_are_used():
     makers = {part.get_state()["_view_module"] for part in descendants(lmbook.studio())}
     assert makers == {"@jupyter-widgets/controls"}
-    for path in Path(plots.__file__).parent.glob("*.py"):
+    for path in Path(lmbook.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [getattr(node, "module", ""), *(alias.name for alias in node.names)]

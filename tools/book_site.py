@@ -49,7 +49,8 @@ def write_source_pages() -> None:
                 lines[node.lineno - 1] = f'<a id="{node.name}"></a>{lines[node.lineno - 1]}'
         page = SITE / "source" / name.with_suffix(".html")
         page.parent.mkdir(parents=True, exist_ok=True)
-        head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{html.escape(str(name))}</title>'
+        head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        head += f"<title>{html.escape(str(name))}</title>"
         page.write_text(f"<!doctype html>{head}<style>{style}</style><pre>{chr(10).join(lines)}</pre>", "utf-8")
 
 

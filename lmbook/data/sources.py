@@ -222,12 +222,18 @@ def _refuse_folder(error: OSError) -> None:
     raise LmbookError(f"{shown(error.filename)} cannot be read: {error.strerror}. Check its permissions.")
 
 
+def _is_run(folder: Path) -> bool:
+    """Whether `folder` is one of lmbook's runs, whose logs must never become data."""
+    marks = ("recipe.json", "train.log", ".lock")
+    return os.path.exists(folder / "status.json") and any(os.path.exists(folder / mark) for mark in marks)
+
+
 def _walk(top: Path) -> Iterator[Path]:
     settings = load_settings()
     visited = {settings.runs_dir.resolve(), settings.cache_dir.resolve()} - {top.resolve()}
     for folder, inner, names in os.walk(top, onerror=_refuse_folder, followlinks=True):
         real = Path(folder).resolve()
-        if real in visited or ("status.json" in names and {"recipe.json", "train.log"} & set(names)):
+        if real in visited or _is_run(real):
             inner.clear()
             continue
         visited.add(real)  # a link may lead in a circle
@@ -267,6 +273,12 @@ def find_files(name: str, search: Search) -> list[File]:
         matches = [name] if os.path.isdir(name) else glob.glob(name, recursive=True)
         if not matches:
             raise missing(name)
+        if not os.path.isdir(
+            name
+        ):  # what a wildcard finds inside a run was not meant, unless the pattern names the run
+            named = Path(re.split(r"[*?[]", name)[0] + "_").parents
+            strays = {up for up in {up for match in matches for up in Path(match).parents} - {*named} if _is_run(up)}
+            matches = [match for match in matches if strays.isdisjoint(Path(match).parents)]
         paths = {path for match in map(Path, matches) for path in (_walk(match) if match.is_dir() else [match])}
         files = []
         for path in sorted(paths, key=lambda path: _natural(path.as_posix())):

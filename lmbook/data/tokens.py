@@ -293,8 +293,8 @@ def tokenize(recipe: TrainRecipe, tokenizer_out: Path | None = None) -> Tokens:
         return tokens
     file = tokenizer_out if tokenizer_out.suffix == ".json" else tokenizer_out / "tokenizer.json"
     try:
-        if file.exists() and file.read_bytes() != tokens.tokenizer.to_str().encode():
-            raise LmbookError(f"{shown(file)} exists, and a model may depend on it. Delete it or name another --out.")
+        if not recipe.overwrite and file.exists() and file.read_bytes() != tokens.tokenizer.to_str().encode():
+            raise LmbookError(f"{shown(file)} exists, and a model may depend on it. Add --overwrite, or change --out.")
         if file == tokenizer_out:
             write_text(file, tokens.tokenizer.to_str())
         else:

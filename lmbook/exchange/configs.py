@@ -142,8 +142,8 @@ def _from_pylingual(old: Mapping[str, Any], given: Mapping[str, Any]) -> Transla
     new.rename(pretrained_seq2seq_repo_name="model", tokenizer_repo_name="tokenizer", dataset_repo_name="data")
     new.rename(max_token_length="block_size", dataset_percentage="percent", epochs="epochs", learning_rate="lr")
     new.rename(batch_size="batch_size")
-    if isinstance(new.options.get("batch_size"), int) and isinstance(given.get("devices"), int):
-        new.options["batch_size"] *= given["devices"]  # theirs is for each device, and ours for all
+    if isinstance(new.options.get("batch_size"), int) and str(given.get("devices")).isdecimal():
+        new.options["batch_size"] *= int(given["devices"])  # theirs is for each device, and ours for all
 
     name = f"{old.get('base_repo_name', 'pylingual')}-statement"
     if folder := new.place("cache_dir", "out", "Name a folder on this machine with --out."):

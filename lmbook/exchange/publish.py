@@ -51,6 +51,8 @@ def without_paths(value: Any, key: str = "") -> Any:
         return {name: without_paths(each, name) for name, each in value.items() if not dropped.fullmatch(name)}
     if isinstance(value, list):
         return [without_paths(each, key) for each in value]
+    if isinstance(value, str):
+        value = re.sub(r"^(hf://|https://huggingface\.co/)datasets/", "", value)
     names_a_place = re.search(r"path$|^(data|valid|model|init|tokenizer|config)$", key)
     if isinstance(value, str) and names_a_place and not is_hub_id(value):
         return PureWindowsPath(value).name  # this class knows both kinds of slash
@@ -209,6 +211,7 @@ def publish(model: str | Path, repo: str, public: bool = False) -> str:
     try:
         address = api.create_repo(repo, private=not public, exist_ok=True)
         stale = [name for name in api.list_repo_files(repo) if is_model_file(name) and name not in files]
+        stale = [name for name in stale if not name.startswith(("LICENSE", "NOTICE"))]  # the owner may have added those
         changes: list[CommitOperationAdd | CommitOperationDelete] = [CommitOperationDelete(name) for name in stale]
         changes += [CommitOperationAdd(name, content) for name, content in files.items()]
         api.create_commit(repo, changes, commit_message=message)

@@ -6,6 +6,7 @@
 __all__ = ['AnswerTask']
 
 # %% ../../nbs/41c_answering.ipynb #134c65ec
+import random
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,6 +34,9 @@ def _refuse_text_options(recipe: FinetuneRecipe) -> None:
 def _read_and_split(recipe: FinetuneRecipe) -> tuple[list[Any], list[Any]]:
     """The conversations to train on, and those to hold out."""
     chats = list(read_conversations(recipe.data, recipe, recipe.source, recipe.target))
+    if recipe.time and len(chats) > (most := max(5000, int(500 * recipe.time))):
+        note(f"In this --time the run cannot use {len(chats):,} examples, so it takes {most:,} of them at random.")
+        chats = random.Random(recipe.seed).sample(chats, most)
     if recipe.valid:
         return chats, list(read_conversations(recipe.valid, recipe.replace(percent=100), recipe.source, recipe.target))
     asked = [([turn["content"] for turn in chat.messages if turn["role"] == "user"], chat) for chat in chats]

@@ -45,11 +45,22 @@ JOBS = {"train": "lmbook.jobs.pretrain", "finetune": "lmbook.jobs.finetune", "se
 
 def shared_task(recipe: Recipe, hardware: Hardware, ranks: Ranks, fingerprint: str | None) -> Task:
     """The same task on every rank. Its data must have `fingerprint`, if one is given."""
-    make_task, tasks = importlib.import_module(JOBS[recipe.job]).make_task, []
+    tasks: list[Task] = []
+
+    def make_task(recipe: Recipe, hardware: Hardware) -> Task:
+        task = importlib.import_module(JOBS[recipe.job]).make_task(recipe, hardware)
+        if frozen := task.frozen_fingerprint():
+            task.fingerprint += f"+{frozen}"
+        return task
 
     def make_first() -> tuple[Recipe, str]:
         tasks.append(make_task(recipe, hardware))
-        if fingerprint not in (None, tasks[0].fingerprint):
+        if fingerprint is not None and fingerprint != tasks[0].fingerprint:
+            if fingerprint.partition("+")[0] == tasks[0].fingerprint.partition("+")[0]:
+                raise LmbookError(
+                    "The model that this run adapts has changed since it began, so its adapters no longer fit. "
+                    "Put the old model back, or start a new run."
+                )
             names = ", ".join(shown(name) if os.path.isabs(name) else name for name in (*recipe.data, *recipe.valid))
             raise LmbookError(
                 f"The data has changed since this run began ({names or 'the demo data'}), so it cannot be resumed. "

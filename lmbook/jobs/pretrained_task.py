@@ -7,6 +7,7 @@ __all__ = ['set_dropout', 'fuse_gelu', 'PretrainedTask']
 
 # %% ../../nbs/41a_pretrained_task.ipynb #5d8753a9
 import copy
+import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from ..model.folder import ModelInfo, write_info
 from ..model.lora import add_lora, save_adapter_and_merge
 from ..model.memory import ModelSize, plan_memory, return_large_blocks
-from ..model.pretrained import model_class, quietly, reading
+from ..model.pretrained import download, model_class, quietly, reading
 from ..notes import format_bytes, note
 from ..recipe import PretrainedRecipe
 from ..settings import LmbookError, require
@@ -76,6 +77,18 @@ class _PlannedTask(Task):
     def frozen_dtype(self) -> torch.dtype:
         small = self.config.dtype == torch.bfloat16 and self.hardware.precision == "bf16"
         return torch.bfloat16 if small and self.recipe.strategy != "fsdp" else torch.float32
+
+    def frozen_fingerprint(self) -> str:
+        if not self.recipe.lora or self.recipe.model is None:
+            return ""
+        folder, digest = download(self.recipe.model), hashlib.sha256()
+        for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin")):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for place in range(0, size, max(size // 256, 4096)):  # any training changes far more than this misses
+                    file.seek(place)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()[:16]
 
     def _empty(self) -> Any:
         with torch.device("meta"), reading("config.json", self.recipe.model or "the model"):

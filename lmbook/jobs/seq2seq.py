@@ -21,6 +21,7 @@ from ..data.tokenizer import train_tokenizer
 from .fitting import Vocabulary, check_and_mend, load_vocabulary, make_vocabulary, plan_refit
 from .pair_loss import Row, cut, encode_pairs
 from .seq2seq_task import Examples, Seq2SeqTask, lengths_of
+from ..model.folder import read_tokenizer
 from ..model.pretrained import context_length, download, load_config, load_weights
 from ..notes import note
 from ..options import flag
@@ -142,6 +143,10 @@ def make_task(recipe: Seq2SeqRecipe, hardware: Hardware) -> Seq2SeqTask:
     name, trusted = str(recipe.model), recipe.trust_remote_code
     train, valid = gather_pairs(recipe)
     config = None if name == "scratch" else load_config(name, "seq2seq", trusted)
+    if config is None:
+        recipe = recipe.fill(layers=2, width=96, vocab_size=None if recipe.tokenizer else 1024)
+    elif not recipe.tokenizer and ((folder := download(name)) / "lmbook.json").exists():
+        read_tokenizer(folder)  # refuses a tokenizer that was swapped since the model was saved
 
     own, vocabulary = choose_vocabularies(recipe, train)
     fitted = check_and_mend(vocabulary, [*train, *valid], recipe.prefix, recipe.mend)

@@ -34,8 +34,8 @@ def estimate_seconds(trainer: Trainer) -> float:
 def describe_plan(trainer: Trainer, folder: Path) -> str:
     """The size, the hardware, the memory and the time of the run that is about to go."""
     task, recipe, ranks = trainer.task, trainer.recipe, trainer.ranks
-    total = sum(weight.numel() for weight in trainer.model.parameters())
-    trained = sum(weight.numel() for weight in trainer.parameters.values())
+    total = sum(weight.numel() for weight in trainer.model.parameters()) - task.folded_parameters
+    trained = sum(weight.numel() for weight in trainer.parameters.values()) - task.folded_parameters
     size = f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters"
     team = f", on each of {ranks.size} ranks with {'FSDP' if ranks.sharded else 'DDP'}" if ranks.size > 1 else ""
 

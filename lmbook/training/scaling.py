@@ -52,12 +52,15 @@ class Team(Ranks):
         try:
             outcome[0] = work() if self.rank == 0 else None
         except LmbookError as error:
-            outcome[1] = str(error)
+            outcome[1] = type(error), error.args, vars(error)
             dist.broadcast_object_list(outcome, group=self.patient, src=0)
             raise
         dist.broadcast_object_list(outcome, group=self.patient, src=0)
         if outcome[1] is not None:
-            raise LmbookError(outcome[1])
+            kind, arguments, attributes = outcome[1]  # the same kind on every rank, so that all take the same way out
+            twin = kind.__new__(kind, *arguments)
+            vars(twin).update(attributes)
+            raise twin
         return outcome[0]
 
     def wait(self) -> None:

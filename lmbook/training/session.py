@@ -118,7 +118,7 @@ def begin(trainer: Trainer, run: RunWriter, evaluate: Evaluate) -> None:
         run.rewind(state.step - 1, "metrics.jsonl")
         if state.last_row.get("step") == state.step:
             append_row(run.path / "metrics.jsonl", state.last_row)
-        weights = sum(weight.numel() for weight in trainer.model.parameters())
+        weights = sum(weight.numel() for weight in trainer.model.parameters()) - trainer.task.folded_parameters
         run.write_status(Status("running", state.step, os.getpid(), None, state.progress, state.seconds, weights))
         note(describe_plan(trainer, run.path))
     if state.step == 0 and trainer.task.measure_start and evaluate.batches:

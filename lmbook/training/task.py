@@ -37,6 +37,7 @@ class Task(ABC):
     fingerprint: str = ""  # of the data: a run resumes only on the same
     flops_per_token: float = 0.0  # for each target, forward and backward
     memory_bytes: int = 0  # an estimate for training on one device
+    folded_parameters: int = 0  # those that only help training, and are not in the saved model
     closing_seconds: float = 0.0  # kept back from --time for `save` and `finish`
     measure_start: bool = False  # evaluate before the first step too
     progress: float = 0.0  # the share of the budget that is spent; the trainer sets it before each batch
@@ -68,6 +69,10 @@ class Task(ABC):
     def lr_scales(self) -> dict[str, float]:
         """The parameters that should learn faster or slower than the rest, and by what factor."""
         return {}
+
+    def frozen_fingerprint(self) -> str:
+        """Stands for the weights that are not trained, and so are in no checkpoint."""
+        return ""
 
     def finish(self, model_folder: Path) -> dict[str, float]:
         """Closing scores for the saved result."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ..options import ReadOptions
 from ..presets import make_recipe, read_config
 from ..recipe import FinetuneRecipe, Recipe, Seq2SeqRecipe, TrainRecipe
+from ..settings import load_settings, require
 from .run import Callback, Run, attend, with_keywords
 
 if TYPE_CHECKING:
@@ -37,11 +38,9 @@ def start(job: str, options: Mapping[str, Any], callbacks: Sequence[Callback], s
     from lmbook.data.corpus import is_in_memory
     from lmbook.jobs.launch import run_job
 
-    held = {
-        name: options[name]
-        for name in ("data", "valid")
-        if options.get(name) is not None and is_in_memory(options[name])
-    }
+    given = {name: options.get(name) for name in ("data", "valid")}
+    left_out = [name for name, value in given.items() if value is None or (isinstance(value, tuple) and not value)]
+    held = {name: value for name, value in given.items() if name not in left_out and is_in_memory(value)}
     recipe = recipe_for(job, {name: value for name, value in options.items() if name not in held})
     return attend(recipe, lambda watchers: run_job(recipe, callbacks=watchers, started=started, **held), callbacks)
 
@@ -51,7 +50,7 @@ def train(data: Any = None, *, callbacks: Sequence[Callback] = (), **options: An
     """Train a tokenizer and a GPT from scratch on `data`: paths, a Hub dataset, a list of texts or a table.
 
     Each of `callbacks` is called after every step with an object that has `step`, `loss`, `seconds`, `model` and
-    `stop()`.
+    `stop()`. With `devices`, training is in other processes: callbacks see each logged step, and `model` is None.
     """
     return start("train", {"data": data, **options}, callbacks, time.monotonic())
 
@@ -74,6 +73,8 @@ def load(path: str | Path, *, device: str | None = None, trust_remote_code: bool
     from lmbook.training.run_folder import RunFolder, is_run
 
     path = Path(path).expanduser() if str(path).startswith("~") else path
+    if not Path(path).exists() and is_run(load_settings().runs_dir / path):
+        path = load_settings().runs_dir / path
     if is_run(Path(path)):
         RunFolder(Path(path)).recipe()  # refuses a damaged or newer format now, rather than at first use
     else:
@@ -93,8 +94,6 @@ def studio(
     run: str | Path | None = None, panel: Literal["setup", "train", "play", "compare"] | None = None
 ) -> "Widget":
     """A widget that sets up, trains, tries out and compares models. It can open on a `run`, or show one `panel`."""
-    from lmbook.settings import require
-
     require("ipywidgets", "studio")
     from lmbook.ui import widgets
 

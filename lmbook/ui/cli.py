@@ -51,7 +51,7 @@ def resume(started: float, /, folder: Path, **flags: Any) -> None:
     from lmbook.jobs.launch import resume_job
     from lmbook.ui.run import Run, attend
 
-    recipe = Run(folder).recipe.replace(**typed(flags))  # checks and converts the flags
+    recipe = Run(folder).recipe.replace(**typed(flags), resume=True)  # checks and converts the flags
     moved = {name: getattr(recipe, name) for name in typed(flags)}
     _print_folder(
         attend(recipe, lambda watchers: resume_job(folder, callbacks=watchers, started=started, **moved), []).path

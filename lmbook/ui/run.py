@@ -132,13 +132,23 @@ def attend(recipe: Recipe, work: Callable[[list[Callback]], Path], callbacks: Se
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise LmbookError("callbacks should be a list of functions of one argument, such as callbacks=[print].")
     repo = recipe.publish if os.environ.get("RANK", "0") == "0" else None
-    if repo:
+    before = (
+        RunFolder(recipe.out).status().state if repo and recipe.resume and recipe.out and is_run(recipe.out) else None
+    )
+    if repo and before != "finished":
         from lmbook.exchange.publish import check_login
 
-        check_login(repo, recipe.public)
+        try:
+            check_login(repo, recipe.public)
+        except LmbookError as error:
+            if before is None:
+                raise
+            note(f"{error} Training resumes all the same.")
     run = Run(work([*callbacks, progress_callback()]))
-    if repo:
+    if repo and before != "finished" and run.status.state == "finished":
         note(f"Published at {run.publish(repo, recipe.public)}")
+    elif repo:
+        note(f"Nothing was uploaded. To upload the model as it is now: lmbook publish {shown(run.path)} {repo}")
     return run
 
 # %% ../../nbs/61a_run.ipynb #4a9f76b2
@@ -188,7 +198,7 @@ class Run(Model):
         def work(watchers: list[Callback]) -> Path:
             return resume_job(self.path, callbacks=watchers, started=started, device=device, devices=devices)
 
-        return attend(self.recipe, work, callbacks)
+        return attend(self.recipe.replace(resume=True), work, callbacks)
 
     def __repr__(self) -> str:
         return f"Run({shown(self.path)!r})"

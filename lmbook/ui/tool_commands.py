@@ -45,12 +45,11 @@ def inspect(data: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     print(json.dumps(found.to_dict()) if as_json else found)
 
 
-@flags_from(
-    TrainRecipe, only={*TrainRecipe.groups()["Data"], "vocab_size", "tokenizer", "seed", "overwrite"} - {"order"}
-)
+@flags_from(TrainRecipe, only={*TrainRecipe.groups()["Data"], "vocab_size", "tokenizer", "seed"} - {"order"})
 @click.command(cls=Command)
 @click.argument("data", nargs=-1)
 @click.option("--out", type=click.Path(path_type=Path), help="Also write the tokenizer: a .json file, or a folder.")
+@click.option("--overwrite", is_flag=True, help="Replace a different tokenizer in --out.")
 @_json_flag
 def tokenize(out: Path | None, as_json: bool, **flags: Any) -> None:
     """Train a tokenizer and tokenize DATA into the cache."""
