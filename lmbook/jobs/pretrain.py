@@ -198,7 +198,8 @@ class PretrainTask(TextTask):
         self.memory_bytes = training_bytes(rows_of, recipe, recipe.micro_batch or -(-self.batch_size // recipe.devices))
         self.flops_per_token, self.measure_start = flops_per_token(rows_of), bool(recipe.init)
         if self.traits is not None:
-            self.folded_parameters = sum(map(Tensor.numel, self.skeleton().parameters())) - count_parameters(config)
+            spelt, plain = (sum(map(Tensor.numel, gpt.parameters())) for gpt in (self.skeleton(), empty_gpt(config)))
+            self.folded_parameters = spelt - plain
         self.closing_seconds = 0.05 + count_parameters(config) / 1e8
 
     def skeleton(self) -> GPT:
