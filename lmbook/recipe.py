@@ -175,8 +175,8 @@ class TrainRecipe(TextRecipe):
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
-        if self.width and self.heads and self.width % self.heads:
-            fits = min((n for n in range(1, self.width + 1) if self.width % n == 0), key=lambda n: abs(n - self.heads))
+        if self.width and (heads := self.heads) and self.width % heads:
+            fits = min((abs(n - heads), n) for n in range(1, self.width + 1) if self.width % n == 0)[1]
             cause = f"--heads {self.heads} does not divide --width {self.width}, and each head takes an equal share"
             raise OptionError({"heads": f"{cause}. Try --heads {fits}."})
         return self

@@ -183,7 +183,7 @@ def evaluate(names: tuple[str, ...], copying: bool, as_json: bool, **flags: Any)
     table = []
     for model in models:
         writer = _open(model, flags)
-        scores = evaluate(writer, data, options, **choices) if data else {}
+        scores: dict[str, float] = evaluate(writer, data, options, **choices) if data else {}
         report = copying_report(writer) if copying else None
         table.append({"model": model, **scores})
         if as_json:
