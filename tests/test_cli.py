@@ -140,6 +140,11 @@ def test_a_prompt_may_come_from_an_argument_a_file_or_a_pipe(cli, model, monkeyp
     assert cli(*greedy, "--interactive").out == f"Déjà vu{expected['text']}\n" * 2
 
 
+def test_prose_with_no_prompt_starts_as_if_on_a_new_line(model):
+    run = lmbook.load(model)
+    assert run.generate(seed=1, max_tokens=20) == run.generate("\n", seed=1, max_tokens=20)
+
+
 def test_several_texts_keep_their_prompts_and_a_file_is_not_overwritten(cli, model):
     command = ["generate", model, "--prompt", "A", "--prompt", "Bee", "-n", "2", "--max-tokens", "4", "--json"]
     assert cli(*command, "--out", "texts.jsonl").out == ""

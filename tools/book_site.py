@@ -74,12 +74,10 @@ def broken_links() -> list[str]:
     broken = []
     for path, page in pages.items():
         for link in page.links:
-            address = urlsplit(link)
+            if (address := urlsplit(link)).scheme:
+                continue
             target = (path.parent / unquote(address.path)).resolve() if address.path else path
-            missing = not target.exists() or (
-                target in pages and unquote(address.fragment) not in pages[target].anchors
-            )
-            if missing and not address.scheme:
+            if not target.exists() or (target in pages and unquote(address.fragment) not in pages[target].anchors):
                 broken.append(f"{path.relative_to(SITE)} links to {link}, which is not there")
     return broken
 

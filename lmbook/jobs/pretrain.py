@@ -179,7 +179,8 @@ class TextTask(Task):
             n=5 if tokens.records else 1, max_tokens=recipe.sample_tokens or (40 if tokens.records else 100),
             top_k=recipe.sample_top_k, seed=recipe.seed,
         )  # fmt: skip
-        prompt = recipe.sample_prompt
+        # Running text has few end markers, so a model has seldom seen what follows one. A line break it knows well.
+        prompt = recipe.sample_prompt or ("" if tokens.records else "\n")
         return sample_text(model, tokens.tokenizer, prompt, sampling, tokens.end_id, tokens.records, self.block_size)
 
 # %% ../../nbs/40_pretrain.ipynb #010e6188

@@ -139,6 +139,8 @@ def request_ids(model: OpenModel, prompt: str, raw: bool = False) -> list[int]:
     """The tokens that ask a causal `model` about `prompt`."""
     if model.has_chat and not raw:
         return chat_ids(model, [{"role": "user", "content": prompt}])
+    if not prompt and model.info.job == "train" and not model.info.records:
+        prompt = "\n"  # it may have met the end marker only once, and would follow it with noise
     return prompt_ids(model.tokenizer, prompt, model.start_id, model.info.records)
 
 
