@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Folder', 'Seconds', 'Count', 'Interval', 'Name', 'Names', 'Numbers', 'parse_seconds', 'parse_count', 'option', 'flag',
-           'OptionError', 'Options', 'ReadOptions', 'Sampling']
+           'types_in', 'OptionError', 'Options', 'ReadOptions', 'Sampling']
 
 # %% ../nbs/01a_options.ipynb #34c9f426
 import math
@@ -12,7 +12,7 @@ import os
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -85,6 +85,11 @@ def option(default: Any, group: str, help: str, **limits: Any) -> Any:
 def flag(name: str) -> str:
     """How the option `name` is spelt on the command line."""
     return "DATA" if name == "data" else "-" * min(len(name), 2) + name.replace("_", "-")
+
+# %% ../nbs/01a_options.ipynb #377a2653
+def types_in(annotation: Any) -> list[Any]:
+    """A type annotation, and everything nested in it."""
+    return [annotation, *(part for inner in get_args(annotation) for part in types_in(inner))]
 
 # %% ../nbs/01a_options.ipynb #158c97b2
 class OptionError(LmbookError):

@@ -286,7 +286,7 @@ def test_text_streams_and_stop_keeps_what_was_written(monkeypatch):
             yield " more"
 
     writer = SimpleNamespace(tokenizer=tokenizer, kind="causal", has_chat=False, stream=stream)
-    monkeypatch.setattr(play_panel._Shelf, "take", lambda shelf, name: writer)
+    monkeypatch.setattr(play_panel.Shelf, "take", lambda shelf, name: writer)
     play = lmbook.studio("someone/model", panel="play")
     play.prompt.value = MARKUP
     play.generate_button.click()

@@ -16,8 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from lmbook.batches import IGNORE
 from lmbook.data import tokens as tokens_module
-from lmbook.data.blocks import IGNORE, Blocks, held_out_batches
+from lmbook.data.blocks import Blocks, held_out_batches
 from lmbook.data.cache import cache_entries, cached, clear_cache
 from lmbook.data.demo import demo_prose
 from lmbook.data.split import cut_passages

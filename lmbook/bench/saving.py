@@ -16,7 +16,7 @@ from ..training.run_folder import RunFolder
 
 # %% ../../nbs/73_bench_saving.ipynb #13a8589d
 def benchmark(data: Path | None = None, time: str = "60s") -> list[dict[str, Any]]:
-    """The share of a default run that goes on checkpoints and logging. Without DATA, it trains on the demo text."""
+    """The share of a default run that goes on checkpoints and logging. Without --data, it uses the demo text."""
     runs = load_settings().runs_dir
     runs.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=runs) as folder:

@@ -15,9 +15,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jinja2 import TemplateError
 
-from .blocks import IGNORE, Batch
+from ..batches import IGNORE, Batch, pad_rows
 from .corpus import is_table, open_corpus, read_rows
-from .pairs import choose_columns, pad_rows, read_pairs
+from .pairs import choose_columns, read_pairs
 from ..files import shown
 from ..notes import note, progress
 from ..options import ReadOptions

@@ -248,6 +248,7 @@ def _on_disk(path: Path, search: Search) -> list[File]:
     return search.file(name, path.stat().st_size, partial(_opened, name, partial(open, path.absolute(), "rb")))
 
 
+# The likely cause depends on the look of the name: a URL, a pattern, a typo or a dataset on the Hub.
 def missing(name: str) -> LmbookError:
     """The error for a name that leads nowhere."""
     path = Path(name)
@@ -273,9 +274,8 @@ def find_files(name: str, search: Search) -> list[File]:
         matches = [name] if os.path.isdir(name) else glob.glob(name, recursive=True)
         if not matches:
             raise missing(name)
-        if not os.path.isdir(
-            name
-        ):  # what a wildcard finds inside a run was not meant, unless the pattern names the run
+        # What a wildcard finds inside a run was not meant, unless the pattern names the run.
+        if not os.path.isdir(name):
             named = Path(re.split(r"[*?[]", name)[0] + "_").parents
             strays = {up for up in {up for match in matches for up in Path(match).parents} - {*named} if _is_run(up)}
             matches = [match for match in matches if strays.isdisjoint(Path(match).parents)]

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from ..batches import Batch
 from ..data.conversations import PLAIN_TEMPLATE, encode_all, read_conversations, stack_examples, write_out
 from ..data.pairs import Buckets, fingerprint_pairs, split_pairs
 from .causal_task import CausalTask
@@ -22,7 +23,6 @@ from ..options import Sampling, flag
 from ..recipe import FinetuneRecipe
 from ..settings import LmbookError
 from ..training.hardware import Hardware
-from ..training.task import Batch
 
 # %% ../../nbs/41c_answering.ipynb #642a270c
 def _refuse_text_options(recipe: FinetuneRecipe) -> None:

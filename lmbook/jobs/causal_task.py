@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..batches import IGNORE
 from ..files import shown
 from .pretrained_task import PretrainedTask
 from ..model.folder import ModelInfo, find_model, read_tokenizer
-from ..model.loss import IGNORED, chunked_loss
+from ..model.loss import chunked_loss
 from lmbook.model.pretrained import (
     context_length,
     grow_embeddings,
@@ -56,7 +57,7 @@ def causal_loss(model: Any, inputs: Tensor, targets: Tensor, chunked: bool) -> T
         return F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
     hidden = hidden.flatten(0, 1)  # (B * T, C)
     if hidden.is_cpu:  # prompts and padding need no scores; a GPU would lose more by waiting for their count
-        hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
+        hidden, targets = hidden[targets != IGNORE], targets[targets != IGNORE]
     head = model.get_output_embeddings()
     return chunked_loss(hidden, head.weight, targets, getattr(head, "bias", None))
 

@@ -19,9 +19,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..batches import IGNORE, pad_rows
 from ..data.conversations import PLAIN_TEMPLATE, Conversation, encode_turn, find_layout, read_conversations
 from ..data.corpus import open_corpus, read_rows, spool
-from ..data.pairs import NO_TARGET, Pair, pad_rows, read_any_pairs
+from ..data.pairs import Pair, read_any_pairs
 from ..data.token_files import TokenFiles, find_token_files, tokenizer_for
 from ..data.tokenizer import decode, encode
 from .translate import PairScores, mark_answers, score_pairs
@@ -32,7 +33,7 @@ from ..options import ReadOptions, Sampling
 from ..settings import LmbookError
 
 # %% ../../nbs/43a_evaluate.ipynb #98e63694
-Window = tuple[list[int], list[int]]  # inputs, and targets with NO_TARGET where nothing is scored
+Window = tuple[list[int], list[int]]  # inputs, and targets with IGNORE where nothing is scored
 
 
 def windows(chunks: Iterable[list[int]], context: int, stride: int) -> Iterator[Window]:
@@ -43,11 +44,11 @@ def windows(chunks: Iterable[list[int]], context: int, stride: int) -> Iterator[
         tokens, first = tokens + chunk, 0
         while len(tokens) - first > context:
             row = tokens[first : first + context + 1]
-            yield row[:-1], [NO_TARGET] * scored + row[1 + scored :]
+            yield row[:-1], [IGNORE] * scored + row[1 + scored :]
             first, scored = first + stride, context - stride
         tokens = tokens[first:]
     if len(tokens) > 1 + scored:
-        yield tokens[:-1], [NO_TARGET] * scored + tokens[1 + scored :]
+        yield tokens[:-1], [IGNORE] * scored + tokens[1 + scored :]
 
 # %% ../../nbs/43a_evaluate.ipynb #beab8923
 @torch.no_grad()
@@ -58,12 +59,12 @@ def token_losses(model: OpenModel, rows: Iterable[Window]) -> Iterator[torch.Ten
     while batch := list(islice(remaining, max(1, tokens_at_once // window_size(model)))):
         # Filler on the right needs no mask, since no token looks at those after it.
         inputs = torch.from_numpy(pad_rows([row[0] for row in batch], 0)).to(model.device)  # (B, T)
-        targets = torch.from_numpy(pad_rows([row[1] for row in batch], NO_TARGET)).to(model.device).flatten()
+        targets = torch.from_numpy(pad_rows([row[1] for row in batch], IGNORE)).to(model.device).flatten()
         output = model.model(inputs)
         logits = getattr(output, "logits", output).flatten(0, 1)  # (B * T, V)
         parts = zip(logits.split(256), targets.split(256), strict=True)
         losses = torch.cat([F.cross_entropy(some.float(), wanted, reduction="none") for some, wanted in parts])
-        yield losses[targets != NO_TARGET].cpu().double()
+        yield losses[targets != IGNORE].cpu().double()
 
 
 def window_size(model: OpenModel) -> int:
@@ -170,7 +171,7 @@ def score_answers(model: OpenModel, conversations: Iterable[Conversation], chats
 
     rows = []
     for prompt, answer in turns:
-        inputs, targets = (prompt + answer)[:-1], [NO_TARGET] * (len(prompt) - 1) + answer
+        inputs, targets = (prompt + answer)[:-1], [IGNORE] * (len(prompt) - 1) + answer
         rows.append((inputs[-context:], targets[-context:]))
     loss = torch.cat(list(token_losses(model, rows))).mean().item()
     # A model that has not learnt to stop would write for ever, so it gets a quarter more than the longest answer.

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 import numpy as np
 from torch import nn
 
-from ..data.blocks import IGNORE, Blocks, held_out_batches
+from ..batches import IGNORE, Batch
+from ..data.blocks import Blocks, held_out_batches
 from ..data.conversations import find_layout
 from ..data.tokens import prepare_tokens
 from ..files import shown
@@ -25,7 +26,7 @@ from ..options import Sampling
 from ..recipe import FinetuneRecipe
 from ..settings import LmbookError
 from ..training.hardware import Hardware
-from ..training.task import Batch, Task
+from ..training.task import Task
 
 # %% ../../nbs/41_finetune.ipynb #42b033a2
 def choose_block_size(context: int | None, tokens: int, fitting: int) -> int:

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.pairs import NO_TARGET, Pair, TokenPair, pad_rows
+from ..batches import IGNORE, pad_rows
+from ..data.pairs import Pair, TokenPair
 from ..model.loss import chunked_loss
 from ..settings import LmbookError
 
@@ -57,11 +58,11 @@ def cut(ids: np.ndarray, limit: int) -> np.ndarray:
 
 def pair_batch(rows: Sequence[Row], pad_id: int) -> dict[str, np.ndarray]:
     """Rows as rectangles. Padding is known by its place, never by its id, which may be the end token's too."""
-    sources = pad_rows([source for source, _ in rows], NO_TARGET)  # (B, S)
+    sources = pad_rows([source for source, _ in rows], IGNORE)  # (B, S)
     return {
-        "inputs": np.where(sources == NO_TARGET, pad_id, sources),
-        "mask": (sources != NO_TARGET).astype(np.int64),
-        "targets": pad_rows([target for _, target in rows], NO_TARGET),  # (B, T)
+        "inputs": np.where(sources == IGNORE, pad_id, sources),
+        "mask": (sources != IGNORE).astype(np.int64),
+        "targets": pad_rows([target for _, target in rows], IGNORE),  # (B, T)
     }
 
 # %% ../../nbs/42_pair_loss.ipynb #bee90eb2
@@ -87,7 +88,7 @@ def _lay_out(rows: list[list[int]], lengths: np.ndarray, width: int, device: tor
 def packed_inputs(batch: dict[str, Tensor], shifted: Tensor) -> dict[str, Tensor]:
     """`batch` and its `shifted` targets in fewer, fuller rows, with a mask for each kind of attention."""
     inputs, targets = batch["inputs"], batch["targets"]
-    lengths = torch.stack([batch["mask"].sum(dim=1), (targets != NO_TARGET).sum(dim=1)], dim=1).cpu().numpy()
+    lengths = torch.stack([batch["mask"].sum(dim=1), (targets != IGNORE).sum(dim=1)], dim=1).cpu().numpy()
     rows = pack(lengths)
     read, reader = _lay_out(rows, lengths[:, 0], inputs.shape[1], inputs.device)  # (rows, S)
     write, writer = _lay_out(rows, lengths[:, 1], targets.shape[1], inputs.device)  # (rows, T)
@@ -98,7 +99,7 @@ def packed_inputs(batch: dict[str, Tensor], shifted: Tensor) -> dict[str, Tensor
     return {
         "inputs": inputs.flatten()[read],
         "shifted": shifted.flatten()[write],
-        "targets": targets.flatten()[write].masked_fill(writer < 0, NO_TARGET),
+        "targets": targets.flatten()[write].masked_fill(writer < 0, IGNORE),
         "encoder": mask(reader[:, :, None] == reader[:, None, :]),  # (rows, 1, S, S)
         "decoder": mask((writer[:, :, None] == writer[:, None, :]).tril()),  # (rows, 1, T, T)
         "cross": mask(writer[:, :, None] == reader[:, None, :]),  # (rows, 1, T, S)
@@ -131,7 +132,7 @@ def pair_loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
     )
     if model.config.model_type in T5_FAMILY:
         batch = packed_inputs(batch, shifted)
-    head, real, caught = model.get_output_embeddings(), batch["targets"] != NO_TARGET, []
+    head, real, caught = model.get_output_embeddings(), batch["targets"] != IGNORE, []
     plain = type(head) is nn.Linear  # under LoRA, a head with new tokens is more than its weight
 
     def catch(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:

@@ -21,7 +21,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..data.blocks import Batch, Blocks, held_out_batches
+from ..batches import Batch
+from ..data.blocks import Blocks, held_out_batches
 from ..data.store import Tokens
 from ..data.tokenizer import load_tokenizer, save_tokenizer
 from ..data.tokens import prepare_tokens

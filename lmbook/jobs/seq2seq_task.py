@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..batches import Batch
 from ..data.pairs import Buckets, Pair, TokenPair, fingerprint_pairs
 from .fitting import Refit
 from .pair_loss import T5_FAMILY, Row, pair_batch, pair_loss
@@ -28,7 +29,6 @@ from ..notes import note
 from ..options import Sampling
 from ..recipe import Seq2SeqRecipe
 from ..training.hardware import Hardware, native_precision
-from ..training.task import Batch
 
 # %% ../../nbs/42c_seq2seq_task.ipynb #a536e1a9
 def safe_hardware(config: Any, hardware: Hardware) -> Hardware:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from ..data.blocks import IGNORE, Batch
+from ..batches import IGNORE, Batch
 
 # %% ../../nbs/40b_spelling.ipynb #00d3602d
 def spelling_traits(tokenizer: Tokenizer, vocab_size: int) -> Tensor:

@@ -23,8 +23,8 @@ from ..files import read_json, shown
 from ..model.copies import find_copies
 from ..model.decoding import make_decoder
 from ..model.folder import find_model, load_gpt, read_config, read_info, read_tokenizer
-from ..model.generate import Draft, Sampler, context_length, prompt_ids
-from ..model.pretrained import load_config, load_pretrained_tokenizer, load_weights
+from ..model.generate import Draft, Sampler, prompt_ids
+from ..model.pretrained import context_length, load_config, load_pretrained_tokenizer, load_weights
 from ..notes import format_bytes, note, progress
 from ..options import Sampling
 from ..recipe import Recipe
@@ -51,7 +51,7 @@ class OpenModel:
             model = load_weights(folder, self._config, trust_remote_code, dtype)
         self.model, self.tokenizer, self.device = model.to(hardware.device).eval(), tokenizer, hardware.device
         self.kind = "seq2seq" if getattr(model.config, "is_encoder_decoder", False) else "causal"
-        self.context = context_length(model)
+        self.context = context_length(model.config) or 1024
 
         words, writing = self._settings("tokenizer_config.json"), self._settings("generation_config.json")
         marker = words.get("eos_token") or end_token(tokenizer)

@@ -146,7 +146,7 @@ class GPT(nn.Module):
 
 # %% ../../nbs/21_gpt.ipynb #63c610cc
 def count_parameters(config: GPTConfig) -> int:
-    """How many numbers the model's matrices and tables hold. Norms and biases add well under one per cent."""
+    """How many numbers the model's matrices and tables hold. The few in norms and biases are left out."""
     mlp = (3 if config.style == "modern" else 2) * config.mlp_width
     tables = config.vocab_size * (1 if config.tied else 2) + (config.block_size if config.style == "classic" else 0)
     return config.width * (config.layers * (4 * config.width + mlp) + tables)

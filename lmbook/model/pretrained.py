@@ -178,10 +178,11 @@ def load_config(
     return config
 
 
-def context_length(config: PreTrainedConfig) -> int | None:
+def context_length(config: object) -> int | None:
     """The most tokens that the model can read at once, or None if its design sets no limit."""
-    text = config.get_text_config()
-    limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length"))
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    names = ("max_position_embeddings", "max_seq_len", "seq_length", "block_size")  # the last is our own GPT's
+    limits = (getattr(text, name, None) for name in names)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 # %% ../../nbs/25_pretrained.ipynb #e55f25fd

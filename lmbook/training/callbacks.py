@@ -15,13 +15,14 @@ from itertools import islice
 
 import torch
 
+from ..batches import Batch, count_targets
 from ..notes import note
 from ..options import parse_seconds
 from ..settings import require
 from .checkpoints import save_checkpoint
 from .optimizers import averaged
 from .run_folder import RunWriter, append_row
-from .task import Batch, Task, count_targets
+from .task import Task
 from .trainer import Diverged, Step, Trainer
 
 # %% ../../nbs/34_callbacks.ipynb #25ab8db6

@@ -10,10 +10,11 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..batches import count_targets
 from ..files import shown
 from ..notes import format_bytes, format_seconds
 from .hardware import measure_flops
-from .task import Task, count_targets, planned_steps
+from .task import Task, planned_steps
 from .trainer import State, Trainer
 
 # %% ../../nbs/34b_reports.ipynb #5e184183

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ..batches import Batch, count_targets
 from ..files import shown
 from ..notes import note
 from ..recipe import Recipe
@@ -46,7 +47,7 @@ from lmbook.training.checkpoints import (
 from .optimizers import averaged
 from .reports import describe_plan, describe_result
 from .run_folder import RunWriter, Status, append_row
-from .task import Batch, count_targets, planned_steps
+from .task import planned_steps
 from .trainer import Callback, Diverged, Step, Trainer
 
 # %% ../../nbs/34a_session.ipynb #eca69ea5

@@ -19,12 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..batches import IGNORE, Batch, count_targets
 from ..notes import note
 from ..settings import LmbookError
 from .hardware import Hardware, is_out_of_memory
 from .optimizers import lr_factor, make_optimizers
 from .ranks import Ranks
-from .task import IGNORE, Batch, Task, count_targets, planned_steps
+from .task import Task, planned_steps
 
 # %% ../../nbs/32_trainer.ipynb #e17f47e9
 @dataclass

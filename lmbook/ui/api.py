@@ -69,7 +69,6 @@ def seq2seq(data: Any = None, *, callbacks: Sequence[Callback] = (), **options: 
 # %% ../../nbs/61_api.ipynb #f3ded164
 def load(path: str | Path, *, device: str | None = None, trust_remote_code: bool = False) -> Run:
     """Open a run folder, a model folder or a model on the Hub."""
-    from lmbook.model.folder import find_model
     from lmbook.training.run_folder import RunFolder, is_run
 
     path = Path(path).expanduser() if str(path).startswith("~") else path
@@ -78,6 +77,8 @@ def load(path: str | Path, *, device: str | None = None, trust_remote_code: bool
     if is_run(Path(path)):
         RunFolder(Path(path)).recipe()  # refuses a damaged or newer format now, rather than at first use
     else:
+        from lmbook.model.folder import find_model  # this imports PyTorch, which a run's history does not need
+
         find_model(str(path))
     return Run(path, device, trust_remote_code)
 

@@ -6,26 +6,18 @@
 __all__ = ['value_kind', 'Flag', 'flags_from', 'typed', 'Command']
 
 # %% ../../nbs/63a_flags.ipynb #9c05a53d
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, Literal, get_args, get_origin
 
 import click
 from pydantic.fields import FieldInfo
 
-from ..options import Options, flag
+from ..options import Options, flag, types_in
 
 # %% ../../nbs/63a_flags.ipynb #b7cc1f0a
-def _parts(annotation: Any) -> Iterator[Any]:
-    """An annotation and everything nested in it."""
-    yield annotation
-    if get_origin(annotation) is not Literal:
-        for part in get_args(annotation):
-            yield from _parts(part)
-
-
 def value_kind(name: str, field: FieldInfo) -> str:
     """What an option takes, as help shows it; empty for a switch."""
-    parts = list(_parts(field.annotation))
+    parts = types_in(field.annotation)
     if choices := next((get_args(part) for part in parts if get_origin(part) is Literal), ()):
         return "|".join(choices)
     if bool in parts:

@@ -9,25 +9,19 @@ __all__ = ['make_control', 'Field', 'Form', 'Draft']
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import ipywidgets as widgets
 
-from ..options import Options, flag
+from ..options import Options, flag, types_in
 from .panels import block, box
 
 # %% ../../nbs/62b_form.ipynb #d04dabf7
-def _types_in(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    for inner in get_args(annotation):
-        yield from _types_in(inner)
-
-
 def make_control(kind: type[Options], name: str) -> widgets.Widget:
     """The widget that suits the option `name`."""
     field = kind.model_fields[name]
-    types = list(_types_in(field.annotation))
+    types = types_in(field.annotation)
     automatic = [("automatic", "")] if field.default is None else []
     if field.annotation is bool:
         return widgets.Checkbox(field.default, indent=False)

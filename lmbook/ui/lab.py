@@ -12,6 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lmbook
 from ..files import read_json, shown, whole_file, write_json, write_text
 from ..notes import note
 from ..settings import LmbookError, require
@@ -22,7 +23,7 @@ FIRST_CHAPTER = "00_quickstart.ipynb"
 
 def find_book() -> Path:
     """The folder of notebooks that came with this lmbook."""
-    package = Path(str(require("lmbook", "book").__file__)).resolve().parent
+    package = Path(lmbook.__file__).resolve().parent
     for folder in (package / "book", package.parent / "nbs"):
         if (folder / FIRST_CHAPTER).is_file():
             return folder

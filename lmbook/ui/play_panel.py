@@ -10,7 +10,6 @@ import threading
 import time
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
 from tokenizers import Tokenizer
@@ -23,11 +22,9 @@ from ..training.run_folder import RunFolder, is_run
 from .form import Form
 from .panels import Panel, block, box
 from .plots import COLOURS
+from .run import Shelf
 from .train_panel import RunPicker
 from .watching import nearby_runs
-
-if TYPE_CHECKING:
-    from lmbook.jobs.writer import Writer
 
 # %% ../../nbs/62g_play_panel.ipynb #f16d4132
 def colour_tokens(tokenizer: Tokenizer, text: str, most: int = 2000) -> str:
@@ -42,29 +39,12 @@ def colour_tokens(tokenizer: Tokenizer, text: str, most: int = 2000) -> str:
     hint = block("hint", f"{tally} characters. Point at one for its id.")
     return f'<div class="lm-text lm-tokens">{"".join(spans)}</div>{hint}' if pieces else ""
 
-# %% ../../nbs/62g_play_panel.ipynb #10285cee
-class _Shelf:
-    """Keeps the model that was used last."""
-
-    def __init__(self) -> None:
-        self._kept: tuple[tuple[str, int], Writer] | None = None
-
-    def take(self, name: str) -> "Writer":
-        from lmbook.jobs.writer import open_model  # this imports PyTorch, so not before it is needed
-
-        folder = Path(name, "model") if is_run(name) else Path(name)
-        key = name, folder.stat().st_mtime_ns if folder.exists() else 0
-        if self._kept is None or self._kept[0] != key:
-            self._kept = None  # two large models may not fit
-            self._kept = key, open_model(name)
-        return self._kept[1]
-
-
+# %% ../../nbs/62g_play_panel.ipynb #01add51f
 def _slider(name: str, title: str, value: float, low: float, high: float, step: float) -> widgets.Widget:
     kind = widgets.IntSlider if isinstance(step, int) else widgets.FloatSlider
     return kind(value, min=low, max=high, step=step, description=title, tooltip=Sampling.model_fields[name].description)
 
-# %% ../../nbs/62g_play_panel.ipynb #01add51f
+
 class _PlayView(Panel):
     """The widgets of the Play panel, and the choice of a model."""
 
@@ -124,7 +104,7 @@ class PlayPanel(_PlayView):
 
     def __init__(self, model: str | Path | None = None) -> None:
         super().__init__()
-        self._shelf, self._halt = _Shelf(), threading.Event()
+        self._shelf, self._halt = Shelf(), threading.Event()
         self.generate_button = self.button("Generate", self.generate, icon="pencil", button_style="primary")
         self.stop_button = self.button("Stop", self._halt.set, icon="stop", disabled=True)
         main = box(
