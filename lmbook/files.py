@@ -13,12 +13,13 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .settings import LmbookError
+from .settings import LmbookError, load_settings
 
 # %% ../nbs/04_files.ipynb #60762ebf
 def shown(path: str | Path) -> str:
@@ -30,10 +31,15 @@ def shown(path: str | Path) -> str:
 
 
 def scratch_folder(chapter: str) -> Path:
-    """An empty folder for one chapter's examples."""
-    folder = Path("scratch", chapter)
+    """An empty folder for one chapter's examples. Runs made at the full scale are moved aside, not deleted."""
+    folder, full = Path("scratch", chapter), Path("scratch", f".{chapter}.full")
+    if full.exists() and any(folder.glob("*/recipe.json")):
+        folder.rename(folder.with_name(f"{chapter}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
+    full.unlink(missing_ok=True)
+    if load_settings().scale == "full":
+        full.touch()
     return folder
 
 # %% ../nbs/04_files.ipynb #3a5ed319
@@ -92,7 +98,11 @@ def whole_folder(path: Path) -> Iterator[Path]:
             previous = path.with_name(f"{path.name}.previous")
             shutil.rmtree(previous, ignore_errors=True)
             path.rename(previous)
-            partial.rename(path)
+            try:
+                partial.rename(path)
+            except BaseException:
+                previous.rename(path)
+                raise
             shutil.rmtree(previous, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

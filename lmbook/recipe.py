@@ -171,12 +171,14 @@ class TrainRecipe(TextRecipe):
     bpe_dropout: float | None = option(
         None, "Learning", "The share of tokens spelt as their two halves in training.", ge=0, lt=1
     )
+    bpe_dropout_until: float | None = option(None, "Learning", "The share of the run that has BPE dropout.", gt=0, le=1)
     kernels: bool | None = option(None, "Hardware", "Use native CPU kernels. If not given, wherever they compile.")
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         if self.width and (heads := self.heads) and self.width % heads:
-            fits = min((abs(n - heads), n) for n in range(1, self.width + 1) if self.width % n == 0)[1]
+            unit = 1 if self.style == "classic" or self.width % 2 else 2  # rotation needs heads of even width
+            fits = min((abs(n - heads), n) for n in range(1, self.width + 1) if self.width % (n * unit) == 0)[1]
             cause = f"--heads {self.heads} does not divide --width {self.width}, and each head takes an equal share"
             raise OptionError({"heads": f"{cause}. Try --heads {fits}."})
         return self
@@ -220,6 +222,7 @@ class Seq2SeqRecipe(PretrainedRecipe):
         None, "Model", "With --model scratch: the numbers for each token.", ge=32, multiple_of=32
     )
     relative_lr: bool | None = option(None, "Learning", "With AdamW: scale each tensor's rate by its starting size.")
+    shortlist: bool | None = option(None, "Learning", "While training, score only a sample of the tokens not in use.")
     beams: int = option(1, "Watching", "Beams for the closing evaluation; 1 is greedy.", ge=1, le=64)
     eval_pairs: int | None = option(None, "Watching", "Held-out pairs to generate for at the end; 0 for none.", ge=0)
 

@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import lmbook
-from lmbook.data.conversations import Conversation, encode_all
+from lmbook.data.conversations import Conversation, encode_examples
 from lmbook.data.demo import demo_prose
 from lmbook.data.tokenizer import save_tokenizer, train_tokenizer
 from lmbook.jobs.finetune import make_task
@@ -240,6 +240,7 @@ def test_a_chat_is_learnt_through_the_template_and_stops(models, design, end):
         ({"messages": [{"role": "system", "content": "Be brief."}, *chat("hi", "yo"), *chat("unanswered")]}, {}),
         ({"talk": chat("hi", "yo")}, {"column": "talk"}),
         ({"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]}, {}),
+        ([{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}], {}),
         ({"prompt": chat("hi"), "completion": chat("hi", "yo")[1:]}, {}),
         ({"messages": chat([{"type": "text", "text": "hi"}], [{"type": "text", "text": "yo"}])}, {}),
     ],
@@ -254,7 +255,7 @@ def test_only_the_response_is_a_target(models, row, options):
 def test_a_template_that_rewrites_earlier_turns_gets_a_row_for_each(models):
     tokenizer = transformers.AutoTokenizer.from_pretrained(models / "chat")
     tokenizer.chat_template = CHATML.replace("m.content", "(m.content if loop.last else m.content.split('/')[-1])")
-    rows = encode_all(tokenizer, [Conversation(chat("a", "hm/one", "b", "hm/two"), "here")], CONTEXT)
+    rows = encode_examples(tokenizer, [Conversation(chat("a", "hm/one", "b", "hm/two"), "here")], CONTEXT)
     assert [tokenizer.decode(row.ids[row.learn]) for row in rows] == ["hm/one<|end|>", "hm/two<|end|>"]
 
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import stock_folder
 
 import lmbook
+from lmbook import files
 from lmbook.data.corpus import open_corpus
 from lmbook.data.demo import demo_pairs, demo_prose
 from lmbook.data.tokenizer import load_tokenizer, train_tokenizer
@@ -118,3 +119,38 @@ def test_a_run_stored_in_format_1_resumes_and_writes(cli):
     assert cli("resume", "old").code == 0
     assert (run.status.state, run.status.step) == ("finished", 160)
     assert run.generate("12 13 14", temperature=0, max_tokens=3) == " 15"
+
+
+def test_a_seq2seq_run_stored_in_format_1_resumes_and_writes(cli):
+    shutil.copytree(Path(__file__).parent / "stored" / "format-1-seq2seq", "runs/old")
+    run = lmbook.load("old")
+    assert (run.status.state, run.generate("3")) == ("stopped", "4")
+    assert cli("resume", "old").code == 0  # by its name in the runs folder
+    assert (run.status.state, run.generate("3")) == ("finished", "4")
+
+
+def test_a_folder_that_cannot_be_replaced_stays(monkeypatch):
+    Path("model").mkdir()
+    Path("model/weights").touch()
+    rename = Path.rename
+
+    def refuse_the_new_one(source, target):
+        if source.suffix == ".partial":
+            raise PermissionError
+        return rename(source, target)
+
+    monkeypatch.setattr(files, "_swap", lambda *_: False)
+    monkeypatch.setattr(Path, "rename", refuse_the_new_one)
+    with pytest.raises(PermissionError), files.whole_folder(Path("model")):
+        pass
+    assert Path("model/weights").exists()
+
+
+@pytest.mark.parametrize(("scale", "kept"), [("quick", 0), ("full", 1)])
+def test_running_a_chapter_again_keeps_what_it_trained_at_full_scale(monkeypatch, scale, kept):
+    monkeypatch.setenv("LMBOOK_SCALE", scale)
+    (files.scratch_folder("chapter") / "run").mkdir()
+    Path("scratch/chapter/run/recipe.json").touch()
+    monkeypatch.setenv("LMBOOK_SCALE", "quick")
+    assert not any(files.scratch_folder("chapter").iterdir())
+    assert len(list(Path("scratch").glob("*/run/recipe.json"))) == kept

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lmbook.model.attention_kernel import load_kernels
+from lmbook.model.decoding import make_decoder
 from lmbook.model.gpt import GPT, GPTConfig
 from lmbook.model.kernels import compile_kernels, compiler
 from lmbook.model.speed import fast_loss
@@ -40,9 +41,9 @@ def outcome(loss_function, model, *batch, bf16=False):
     ids=str,
 )
 def test_loss_and_gradients_equal_the_plain_ones(shape, bf16):
-    if bf16 and not load_kernels(bf16=True):
+    if bf16 and not torch.cpu.get_capabilities().get("avx512_bf16"):
         pytest.skip("this CPU has no AVX512-bf16")
-    assert load_kernels(bf16=False), "gcc is here, so the kernels must compile"
+    assert load_kernels(bf16), "gcc is here, so the kernels must compile"
     case = example(**shape)
     for plain, fast in zip(outcome(GPT.loss, *case), outcome(fast_loss, *case, bf16=bf16), strict=True):
         assert (plain - fast).norm() <= (0.06 if bf16 else 1e-4) * plain.norm()
@@ -78,3 +79,17 @@ def test_a_damaged_library_is_built_again_and_an_unwritable_cache_means_no_kerne
 
     monkeypatch.setenv("LMBOOK_CACHE_DIR", str(library))  # a file, where a folder should be
     assert build(source, False) is None
+
+
+def test_a_mistake_in_the_source_is_shown(capsys):
+    assert compile_kernels("int answer(void) { return forty_two; }", False) is None
+    assert "forty_two" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("part", ["norm", "layers.0.mlp", "layers.1.attention.q_norm"])
+def test_the_fast_paths_follow_a_changed_model(part):
+    model, inputs, targets, _ = example(rows=2, length=32)
+    model.set_submodule(part, torch.nn.Identity())
+    assert fast_loss(model, inputs, targets) == model.loss(inputs, targets)
+    logits = make_decoder(model.eval())(inputs.tolist())
+    torch.testing.assert_close(torch.tensor(logits), model(inputs)[:, -1], atol=1e-4, rtol=1e-4)

@@ -146,3 +146,13 @@ def test_a_seq2seq_card_carries_its_prefix_and_scores(hub):
     assert "AutoModelForSeq2SeqLM" in card and repr(prefix + "Your input") in card and "chrf" in card
     assert_nothing_private(files, Path.cwd())
     run_usage(hub, "ann/back")
+
+
+def test_stray_files_stay_behind(hub, trained):
+    hub.log_in()
+    shutil.copytree(trained, "run")
+    strays = {"api_tokens.json", "aws_config.json", "optimizer.safetensors", "notes.jinja", "customer.model"}
+    for name in strays:
+        Path("run/model", name).write_text("{}", encoding="utf-8")
+    publish("run", "ann/poems")
+    assert not strays & set(hub.models["ann/poems"].files)

@@ -244,6 +244,7 @@ def test_a_token_budget_bounds_every_batch(models):
 @pytest.mark.parametrize("model", ["t5", "scratch"])
 def test_stopping_and_resuming_gives_the_same_weights(cli, models, model):
     options = {"model": model if model == "scratch" else models / model, "epochs": 2, "dropout": 0.1, "keep": "last"}
+    options["shortlist"] = True
     lmbook.seq2seq(SUMS, out="straight", **options)
     lmbook.seq2seq(SUMS, out="paused", callbacks=[lambda step: step.step == 3 and step.stop()], **options)
     assert status("paused")["state"] == "stopped" and cli("resume", "paused").code == 0
@@ -254,6 +255,7 @@ def test_stopping_and_resuming_gives_the_same_weights(cli, models, model):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_devices_learn_what_one_does(cli, models, strategy):
     command = ["seq2seq", write("pairs.jsonl", SUMS + CODE), "--model", models / "flan", "--steps", 4, *QUICK]
+    command.append("--shortlist")
     assert cli(*command, "--out", "one").code == 0
     ranks = [sys.executable, "-m", "lmbook", *command, "--out", "two", "--devices", 2, "--strategy", strategy]
     done = subprocess.run(list(map(str, ranks)), capture_output=True, text=True, check=False)
@@ -321,3 +323,37 @@ def test_the_real_t5_tokenizer_is_mended():
     tokenizer, targets = hf.AutoTokenizer.from_pretrained("saved"), [pair.target for pair in pairs]
     assert tokenizer.batch_decode(tokenizer(targets)["input_ids"], skip_special_tokens=True) == targets
     assert tokenizer("The house is wonderful.")["input_ids"] == [37, 629, 19, 1627, 5, 1]
+
+
+def test_a_shortlist_is_chosen_for_a_large_vocabulary_and_spares_the_held_out_loss(models):
+    words = t5_tokenizer()
+    for part in (t5(2000), words):
+        part.save_pretrained("roomy")
+    assert not plan(data=write("sums.jsonl", SUMS), model=models / "t5").recipe.shortlist
+    short, whole = (plan(data="sums.jsonl", model="roomy", shortlist=choice) for choice in (None, False))
+    assert short.recipe.shortlist and short.flops_per_token < whole.flops_per_token
+
+    model, batch = short.build(), {name: torch.tensor(rows) for name, rows in short.batch_at(3).items()}
+    estimate, exact = (task.loss(model.train(), batch).item() for task in (short, whole))
+    assert estimate != exact and estimate == pytest.approx(exact, rel=0.05)
+    assert short.loss(model.eval(), batch) == whole.loss(model, batch)
+
+
+def test_decay_retention_and_tensorboard_reach_the_run(cli, models):
+    command = ["seq2seq", write("sums.jsonl", SUMS), "--model", models / "t5", "--steps", 6, "--lr", 0.01, *QUICK]
+    kept = ["--save-every", 1, "--keep-checkpoints", 2, "--tensorboard"]
+    assert cli(*command, "--out", "plain").code == cli(*command, *kept, "--weight-decay", 10, "--out", "run").code == 0
+    plain, decayed = (load_file(f"{run}/model/model.safetensors")["shared.weight"].norm() for run in ("plain", "run"))
+    assert decayed < 0.9 * plain
+    assert 1 <= len(list(Path("run/checkpoints").iterdir())) <= 3 and any(Path("run/tensorboard").iterdir())
+
+
+def test_several_answers_are_drawn_and_a_cut_one_is_reported(cli, models):
+    done = cli("generate", models / "flan", "--prompt", "add 1 and one", "-n", 3, "--seed", 0, "--json")
+    assert len({json.loads(line)["text"] for line in done.out.splitlines()}) == 3
+    never_ends = hf.AutoModelForSeq2SeqLM.from_pretrained(models / "flan")
+    never_ends.lm_head.weight.data.zero_()  # every token ties, and the first is not the end
+    never_ends.generation_config.max_length = 5
+    for part in (never_ends, t5_tokenizer()):
+        part.save_pretrained("endless")
+    assert "1 of 1 had not ended after 4 tokens" in cli("generate", "endless", "--prompt", "add").err

@@ -406,3 +406,18 @@ def test_a_log_gets_a_few_plain_lines(cli):
     result = cli(*Draft("train", TINY | {"steps": 50}).arguments())
     assert result.code == 0 and "100%  step 50, loss" in result.err
     assert "\x1b" not in result.err and "\r" not in result.err and result.err.count("%  step") < 25
+
+
+def test_a_studio_rests_while_it_is_not_shown_and_closes_its_parts():
+    panel, looked = Panel(), threading.Event()
+    panel.arrange()
+    for views in (1, 0):  # what a browser reports when the cell is run, and then run again
+        panel.set_state({"_view_count": views})
+    panel.every(0.001, looked.set)
+    assert not looked.wait(0.05)
+    panel.set_state({"_view_count": 1})
+    assert looked.wait(30)
+
+    studio = lmbook.studio()
+    studio.close()
+    assert studio.parts and all(part.closed.is_set() for part in studio.parts)

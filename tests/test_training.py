@@ -17,11 +17,13 @@ from safetensors.torch import load_file
 
 import lmbook
 from lmbook.data.demo import demo_prose
+from lmbook.model.gpt import GPT, GPTConfig
 from lmbook.recipe import TrainRecipe
 from lmbook.settings import LmbookError
 from lmbook.training import checkpoints, hardware
 from lmbook.training import trainer as trainer_module
 from lmbook.training.hardware import Hardware, choose_hardware
+from lmbook.training.optimizers import make_optimizers
 from lmbook.training.run_folder import RunFolder, RunWriter
 from lmbook.training.session import run_session
 from lmbook.training.task import CountingTask
@@ -595,3 +597,18 @@ def test_a_gpu_that_really_fills_up_halves_the_micro_batch():
             return super().loss(model, batch)
 
     assert sit("run", task=Greedy, on=gpu, steps=2).state.micro_batch == 2
+
+
+def test_a_stopped_trainer_carries_on_when_asked_again():
+    trainer = Trainer(CountingTask(TrainRecipe(steps=6, batch_size=4)), CPU)
+    trainer.fit([lambda step: step.step == 2 and step.stop()])
+    assert trainer.state.step == 2
+    trainer.fit()
+    assert trainer.state.step == 6
+
+
+def test_muon_takes_every_layer_when_the_width_equals_the_vocabulary():
+    model = GPT(GPTConfig(vocab_size=64, width=64, layers=1))
+    (optimizer,) = make_optimizers(model, TrainRecipe(optimizer="muon"))
+    (muon,) = (group for group in optimizer.param_groups if group["rule"] == "muon")
+    assert set(muon["params"]) == {weight for weight in model.layers.parameters() if weight.ndim == 2}

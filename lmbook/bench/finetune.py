@@ -17,6 +17,7 @@ from ..files import shown
 from ..model.pretrained import context_length, download, load_config, load_pretrained_tokenizer, quietly
 from ..notes import note
 from ..settings import LmbookError, require
+from ..training.hardware import choose_device, native_precision
 from ..training.run_folder import RunFolder
 
 # %% ../../nbs/75_bench_finetune.ipynb #95ac7191
@@ -26,6 +27,7 @@ import torch
 import transformers as hf
 
 data, name, out, block_size, tuned = *sys.argv[1:4], int(sys.argv[4]), sys.argv[5] == "tuned"
+bf16 = tuned and sys.argv[6] == "bf16"
 hf.logging.set_verbosity_error()
 tokenizer = hf.AutoTokenizer.from_pretrained(name)
 ids = tokenizer(open(data, encoding="utf-8").read(), verbose=False)["input_ids"]
@@ -33,7 +35,7 @@ blocks = [ids[first : first + block_size] for first in range(0, len(ids) - block
 switches = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, activation_function="gelu_pytorch_tanh")
 arguments = hf.TrainingArguments(
     out, num_train_epochs=1, per_device_train_batch_size=1, save_strategy="no", report_to=[],
-    use_cpu=not torch.cuda.is_available(), bf16=tuned, gradient_checkpointing=not tuned,
+    use_cpu=not torch.cuda.is_available(), bf16=bf16, gradient_checkpointing=not tuned,
     optim="adamw_torch_fused" if tuned else "adafactor",
 )
 model = hf.AutoModelForCausalLM.from_pretrained(name, **(switches if tuned else {}))
@@ -69,6 +71,7 @@ def benchmark(
     if count < 2 * block_size:
         raise LmbookError(f"The text has {count:,} tokens, and the baselines need {2 * block_size:,}. Give more of it.")
 
+    precision = native_precision(choose_device())
     rows: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
@@ -81,7 +84,9 @@ def benchmark(
                 measured = measure(command, {"LMBOOK_CACHE_DIR": str(work / "cache")})
                 trained, out = RunFolder(out).metrics()[-1]["tokens"], RunFolder(out).model
             else:
-                measured = measure([sys.executable, "-c", BASELINE, data, folder, out, str(block_size), name])
+                measured = measure(
+                    [sys.executable, "-c", BASELINE, data, folder, out, str(block_size), name, precision]
+                )
                 trained = count // block_size * block_size
             with quietly():
                 score = score_text(out, test)["nats_per_char"]

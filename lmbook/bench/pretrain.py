@@ -67,6 +67,7 @@ def race(train: Path, test: Path, seconds: float, seeds: int, *options: object) 
     """The median over `seeds` of what a whole `lmbook train` of `seconds` costs and achieves on the CPU."""
     from lmbook.model.folder import read_config
     from lmbook.model.gpt import flops_per_token
+    from lmbook.model.pretrained import quietly
     from lmbook.model.stock import config_from_stock
     from lmbook.training.run_folder import RunFolder
 
@@ -81,12 +82,13 @@ def race(train: Path, test: Path, seconds: float, seeds: int, *options: object) 
             config, last = config_from_stock(read_config(run.model)), run.metrics()[-1]
             assert config is not None
             flops = last["tokens_per_second"] * flops_per_token(config)
-            score = score_text(run.model, test)["nats_per_char"]
+            with quietly():
+                score = score_text(run.model, test)["nats_per_char"]
         results.append((cost.seconds, score, last["tokens"], flops, cost.peak_bytes))
     took, scores, tokens, speeds, peaks = zip(*results, strict=True)
     return {
         "seconds": round(statistics.median(took), 1),
-        "worst_miss_seconds": round(max((each - seconds for each in took), key=abs), 1),
+        "worst_miss_seconds": round(max((each - seconds for each in took), key=abs), 1) + 0.0,  # never "-0"
         "nats_per_char": round(statistics.median(scores), 4),
         "spread": round(max(scores) - min(scores), 4),
         "tokens": round(statistics.median(tokens)),

@@ -20,6 +20,7 @@ from ..model.pretrained import download, load_config, quietly
 from ..notes import note
 from ..recipe import Seq2SeqRecipe
 from ..settings import LmbookError, require
+from ..training.hardware import choose_device, native_precision
 
 # %% ../../nbs/76_bench_seq2seq.ipynb #526f092f
 BASELINE = """
@@ -29,6 +30,7 @@ import torch
 import transformers as hf
 
 data, name, out, tuned = *sys.argv[1:4], sys.argv[4] == "tuned"
+bf16 = tuned and sys.argv[5] == "bf16"
 hf.logging.set_verbosity_error()
 tokenizer = hf.AutoTokenizer.from_pretrained(name)
 model = hf.AutoModelForSeq2SeqLM.from_pretrained(name, **({"dropout_rate": 0.0} if tuned else {}))
@@ -36,7 +38,7 @@ pairs = [json.loads(line) for line in open(data, encoding="utf-8")]
 rows = [dict(tokenizer(p["source"], text_target=p["target"], truncation=True, max_length=256)) for p in pairs]
 arguments = hf.Seq2SeqTrainingArguments(
     out, num_train_epochs=1, per_device_train_batch_size=24, learning_rate=1e-3, weight_decay=0.01,
-    save_strategy="no", report_to=[], use_cpu=not torch.cuda.is_available(), bf16=tuned,
+    save_strategy="no", report_to=[], use_cpu=not torch.cuda.is_available(), bf16=bf16,
     train_sampling_strategy="group_by_length" if tuned else "random",
 )
 collator = hf.DataCollatorForSeq2Seq(tokenizer, model=model)
@@ -78,6 +80,7 @@ def benchmark(
         raise LmbookError(f"The baselines' settings are T5's, and {model} is not one. Choose a model that is.")
     if time is None and not find_spec("accelerate"):
         require("accelerate", "bench")
+    precision = native_precision(choose_device())
     lessons = everything if time else everything[:pairs]
 
     rows: list[dict[str, Any]] = []
@@ -92,7 +95,7 @@ def benchmark(
                 measured = measure(lmbook_command("seq2seq", data, "--model", folder, *budget, "--out", out))
                 out, trained = out / "model", len(split_pairs(lessons, recipe.seed)[0])
             else:
-                measured = measure([sys.executable, "-c", BASELINE, data, folder, out, name])
+                measured = measure([sys.executable, "-c", BASELINE, data, folder, out, name, precision])
             with quietly():
                 marks, ceiling = score_pairs(out, exam, limit), targets_back(out, everything)
             rows.append({

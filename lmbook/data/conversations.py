@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Layout', 'PLAIN_TEMPLATE', 'Conversation', 'check_messages', 'find_layout', 'read_conversations', 'write_out',
-           'encode_turn', 'Example', 'encode_conversation', 'fit_example', 'encode_all', 'stack_examples']
+           'encode_turn', 'Example', 'encode_conversation', 'fit_example', 'encode_examples', 'stack_examples']
 
 # %% ../../nbs/14a_conversations.ipynb #dfc67bd0
 import json
@@ -189,7 +189,7 @@ def fit_example(example: Example, block_size: int) -> Example | None:
     return Example(np.append(example.ids[:end], example.ids[-1]), example.learn[: end + 1])
 
 
-def encode_all(
+def encode_examples(
     tokenizer: Any, conversations: Sequence[Conversation], block_size: int, skip_long: bool = False
 ) -> list[Example]:
     """Rows of at most `block_size` inputs for `conversations`. Cuts are reported; a lost answer is an error."""

@@ -18,6 +18,7 @@ import numpy as np
 
 from ..batches import IGNORE
 from .corpus import is_in_memory, open_corpus, read_rows
+from .rows import flattened
 from ..options import ReadOptions
 from ..settings import LmbookError
 
@@ -73,16 +74,6 @@ def choose_columns(present: Sequence[str], source: str | None, target: str | Non
     )
 
 # %% ../../nbs/14_pairs.ipynb #014c519a
-def _flatten(values: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{inner}": cell for inner, cell in _flatten(value).items()}
-        else:
-            flat[str(name)] = value
-    return flat
-
-
 def _text(value: Any, side: str, where: str) -> str:
     if not isinstance(value, str | int | float | None):
         raise LmbookError(
@@ -168,7 +159,7 @@ def _token_pair(values: dict[str, Any], where: str) -> TokenPair:
 def _table_pairs(data: Any, options: ReadOptions, source: str | None, target: str | None) -> Iterator[Pair | TokenPair]:
     columns = None
     for row in read_rows(data, options):
-        values = _flatten(row.values)
+        values = dict(flattened(row.values))
         if columns is None and source is None and target is None and {"input_ids", "labels"} <= values.keys():
             yield _token_pair(values, row.where)
             continue

@@ -92,7 +92,8 @@ def encode_passages(
 ) -> Iterator[tuple[list[tuple[Passage, bool]], list[list[int]]]]:
     """Batches of (passage, is held out), in order, each with the ids of its passages."""
     under_way: deque[tuple[list[tuple[Passage, bool]], Future[list[list[int]]]]] = deque()
-    spare: list[dict[str, list[int]]] = [{}] if (os.cpu_count() or 1) <= 4 and keeps_words_apart(tokenizer) else []
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    spare: list[dict[str, list[int]]] = [{}] if cores <= 4 and keeps_words_apart(tokenizer) else []
     with ThreadPoolExecutor(2) as pool:
         for batch in _batches(passages):
             under_way.append((batch, pool.submit(_encode_batch, tokenizer, [passage for passage, _ in batch], spare)))

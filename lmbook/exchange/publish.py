@@ -27,8 +27,10 @@ from ..training.run_folder import RunFolder, is_run
 
 # %% ../../nbs/52_publish.ipynb #fcf3fbc1
 MODEL_FILES = (
-    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "*config.json", "lmbook.json", "LICENSE*", "NOTICE*"),
-    *("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*tokens*.json", "*.model", "*.spm", "*.jinja"),
+    *("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "*model.*.index.json", "lmbook.json"),
+    *("config.json", "generation_config.json", "tokenizer_config.json", "adapter_config.json", "LICENSE*", "NOTICE*"),
+    *("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece*.model", "source.spm", "target.spm", "chat_template.jinja"),
     *("modeling_*.py", "configuration_*.py", "tokenization_*.py"),
 )
 

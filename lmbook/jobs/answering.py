@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from ..batches import Batch
-from ..data.conversations import PLAIN_TEMPLATE, encode_all, read_conversations, stack_examples, write_out
+from ..data.conversations import PLAIN_TEMPLATE, encode_examples, read_conversations, stack_examples, write_out
 from ..data.pairs import Buckets, fingerprint_pairs, split_pairs
 from .causal_task import CausalTask
 from ..model.folder import ModelInfo
@@ -38,7 +38,9 @@ def _read_and_split(recipe: FinetuneRecipe) -> tuple[list[Any], list[Any]]:
         note(f"In this --time the run cannot use {len(chats):,} examples, so it takes {most:,} of them at random.")
         chats = random.Random(recipe.seed).sample(chats, most)
     if recipe.valid:
-        return chats, list(read_conversations(recipe.valid, recipe.replace(percent=100), recipe.source, recipe.target))
+        return chats, list(
+            read_conversations(recipe.valid, recipe.replace(percent=100, split=None), recipe.source, recipe.target)
+        )
     asked = [([turn["content"] for turn in chat.messages if turn["role"] == "user"], chat) for chat in chats]
     train, held = split_pairs(asked, recipe.seed, recipe.valid_fraction)
     if not held:
@@ -61,8 +63,8 @@ class AnswerTask(CausalTask):
         self.info = ModelInfo("finetune", chat=bool(self.tokenizer.chat_template))
 
         block_size = recipe.block_size or self.context or 2048
-        self.train = encode_all(self.tokenizer, train, block_size, recipe.skip_long)
-        self.valid = encode_all(self.tokenizer, held, block_size, recipe.skip_long)
+        self.train = encode_examples(self.tokenizer, train, block_size, recipe.skip_long)
+        self.valid = encode_examples(self.tokenizer, held, block_size, recipe.skip_long)
         self.stop_ids |= {int(example.ids[-1]) for example in self.train}
         self.question = (held or train)[0].messages
         self.fingerprint = fingerprint_pairs(

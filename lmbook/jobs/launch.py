@@ -19,6 +19,7 @@ from typing import Any
 
 from ..files import shown
 from .placing import commit, continued, continues, placed, run_of
+from ..model.memory import optimizer_bytes
 from ..notes import download_seconds, listening, log_to, note
 from ..recipe import RECIPES, Recipe
 from ..settings import LmbookError, load_settings, require
@@ -92,7 +93,7 @@ def arrange(task: Task, hardware: Hardware, ranks: Ranks) -> Ranks:
     if ranks.size > 1 and task.recipe.strategy == "fsdp":
         ranks = ranks.sharding()
         if too_big:
-            each = {"adafactor": 8, "muon": 12}.get(recipe.optimizer or "", 16)  # bytes for a weight that is trained
+            each = 8 + optimizer_bytes(recipe.optimizer, bool(recipe.average))  # with the weight and its gradient
             shared = sum(
                 weight.numel() * (each if weight.requires_grad else 4) for weight in task.skeleton().parameters()
             )

@@ -6,7 +6,7 @@
 __all__ = ['Row', 'T5_FAMILY', 'encode_pairs', 'cut', 'pair_batch', 'pack', 'packed_inputs', 'pair_loss']
 
 # %% ../../nbs/42_pair_loss.ipynb #aefe707d
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,13 +70,21 @@ def pack(lengths: np.ndarray, row_tokens: int = 192) -> list[list[int]]:
     """The pairs that share each row, given their (source, target) `lengths`. Wider rows waste more on attention."""
     totals = lengths.sum(axis=0)
     count = max(1, min(totals.sum() // row_tokens, *(totals // lengths.max(axis=0))))
-    rows: list[list[int]] = [[] for _ in range(count)]
-    filled = np.zeros((count, 2))
+    row_of, filled = np.zeros(len(lengths), dtype=int), np.zeros((count, 2))
     for pair in np.argsort(-lengths.sum(axis=1), kind="stable"):
-        row = ((filled + lengths[pair]) ** 2).sum(axis=1).argmin()
-        rows[row].append(int(pair))
-        filled[row] += lengths[pair]
-    return [row for row in rows if row]
+        row_of[pair] = ((filled + lengths[pair]) ** 2).sum(axis=1).argmin()
+        filled[row_of[pair]] += lengths[pair]
+
+    while len(lengths) <= 64:  # with more pairs, the search costs more than the padding
+        gained = lengths[None, :] - lengths[:, None]  # (pairs, pairs, 2): by the first's row, if the two swap
+        change = (gained * (filled[row_of][:, None] - filled[row_of][None, :] + gained)).sum(axis=2)
+        if change.min() >= 0:  # no swap lowers the sum of the rows' squared lengths
+            break
+        one, other = np.unravel_index(change.argmin(), change.shape)
+        filled[row_of[one]] += gained[one, other]
+        filled[row_of[other]] -= gained[one, other]
+        row_of[[one, other]] = row_of[[other, one]]
+    return [np.flatnonzero(row_of == row).tolist() for row in np.unique(row_of)]
 
 # %% ../../nbs/42_pair_loss.ipynb #e20fabe8
 def _lay_out(rows: list[list[int]], lengths: np.ndarray, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -125,7 +133,7 @@ def _run(model: Any, batch: dict[str, Tensor], shifted: Tensor) -> Any:
     )
 
 
-def pair_loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
+def pair_loss(model: Any, batch: dict[str, Tensor], head_loss: Callable[..., Tensor] = chunked_loss) -> Tensor:
     """The cross-entropy of an encoder-decoder, summed over the batch's real targets."""
     shifted = nn.functional.pad(
         batch["targets"][:, :-1].clamp(min=0), (1, 0), value=model.config.decoder_start_token_id
@@ -133,7 +141,8 @@ def pair_loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
     if model.config.model_type in T5_FAMILY:
         batch = packed_inputs(batch, shifted)
     head, real, caught = model.get_output_embeddings(), batch["targets"] != IGNORE, []
-    plain = type(head) is nn.Linear  # under LoRA, a head with new tokens is more than its weight
+    # Other designs may rework the head's output, and under LoRA a head with new tokens is more than its weight.
+    plain = type(head) is nn.Linear and model.config.model_type in (*T5_FAMILY, "bart")
 
     def catch(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
         caught.append(arguments[0][real])  # (N, C)
@@ -144,4 +153,4 @@ def pair_loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
     if not plain:
         return nn.functional.cross_entropy(logits.float(), batch["targets"][real], reduction="sum")
     bias = model.final_logits_bias[0] if hasattr(model, "final_logits_bias") else head.bias  # BART keeps its own
-    return chunked_loss(caught[0], head.weight, batch["targets"][real], bias)
+    return head_loss(caught[0], head.weight, batch["targets"][real], bias)

@@ -127,6 +127,7 @@ def _tidy(run: RunWriter, made: Sequence[Path]) -> None:
 CHANGEABLE = {
     *("data", "valid", "precision", "strategy", "compile", "micro_batch", "publish", "public", "tensorboard"),
     *("save_every", "keep_checkpoints", "log_every", "sample_every", "sample_prompt", "sample_tokens", "sample_top_k"),
+    *("gradient_checkpointing", "beams", "eval_pairs"),
 }
 
 

@@ -33,6 +33,7 @@ from ..model.folder import ModelInfo, find_model, load_gpt, read_config, read_to
 from ..model.generate import sample_text
 from ..model.gpt import GPT, GPTConfig, count_parameters, flops_per_token, initialise
 from ..model.kernels import compiler
+from ..model.memory import optimizer_bytes
 from ..model.speed import fast_loss, kernels_suit
 from ..model.stock import config_from_stock, empty_gpt
 from ..notes import note
@@ -75,7 +76,7 @@ def longest_block(tokens: Tokens) -> int:
 def training_bytes(config: GPTConfig, recipe: TrainRecipe, rows: int) -> int:
     """About how much memory training takes with `rows` rows on a device at once."""
     half = recipe.precision != "fp32"
-    state = {"adafactor": 0, "muon": 6}.get(recipe.optimizer or "", 8) + 4 * bool(recipe.average)
+    state = optimizer_bytes(recipe.optimizer, bool(recipe.average))
     per_layer = (10 if recipe.kernels else 24) * config.width + 4 * config.mlp_width  # numbers kept for each token
     if config.style == "classic" and config.dropout and recipe.device == "cpu":
         per_layer += 6 * config.heads * config.block_size  # with dropout, a CPU stores attention's whole table
@@ -108,9 +109,9 @@ def _settle_kernels(recipe: TrainRecipe, asked: bool | None, config: GPTConfig, 
     if suits and load_kernels(hardware.precision == "bf16"):
         return recipe.replace(kernels=True, compile=False)
     if asked:
-        need = "gcc on Linux (and AVX512-bf16 for bf16)" if suits else "a CPU, the modern style, heads of 32 or 64"
-        others = "" if suits else ", and no --compile, --gradient-checkpointing or fsdp"
-        note(f"The kernels need {need}{others}. Training goes on without them.")
+        need = "gcc on Linux (and AVX512-bf16 for bf16)" if suits else "a CPU, the modern style, round sizes"
+        sizes = " (heads a multiple of 32 wide, --mlp-width of 16), and no --compile, --gradient-checkpointing or fsdp"
+        note(f"The kernels need {need}{'' if suits else sizes}. Training goes on without them.")
     return recipe.replace(kernels=False)
 
 # %% ../../nbs/40_pretrain.ipynb #de9b47e5
@@ -166,7 +167,7 @@ class TextTask(Task):
 
     def batch_at(self, step: int) -> Batch:
         batch = self.blocks.rows(step * self.batch_size, self.batch_size)
-        if self.halves is not None and self.progress < 0.75:
+        if self.halves is not None and self.progress < (self.recipe.bpe_dropout_until or 1):
             random = np.random.default_rng([self.recipe.seed, step, 0])
             batch = split_tokens(batch, self.halves, self.recipe.bpe_dropout or 0.0, random)
         return batch

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['safe_hardware', 'tensor_sizes', 'choose_learning', 'lengths_of', 'choose_batches', 'Examples', 'marking_seconds',
-           'Seq2SeqTask']
+           'closing_marks', 'Seq2SeqTask']
 
 # %% ../../nbs/42c_seq2seq_task.ipynb #376b4ac8
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,12 @@ from .pretrained_task import PretrainedTask
 from .translate import as_text, plain_generation, score_pairs, translate
 from ..model.folder import ModelInfo
 from ..model.pretrained import load_config, load_weights
+from ..model.shortlist import Shortlist
 from ..notes import note
 from ..options import Sampling
 from ..recipe import Seq2SeqRecipe
 from ..training.hardware import Hardware, native_precision
+from ..training.task import planned_steps
 
 # %% ../../nbs/42c_seq2seq_task.ipynb #a536e1a9
 def safe_hardware(config: Any, hardware: Hardware) -> Hardware:
@@ -48,9 +51,9 @@ def tensor_sizes(model: nn.Module) -> dict[str, float]:
     }
 
 # %% ../../nbs/42c_seq2seq_task.ipynb #3c52eab0
-def choose_learning(recipe: Seq2SeqRecipe, config: Any, pairs: int, hardware: Hardware) -> Seq2SeqRecipe:
-    """`recipe` with its rate and schedule filled in. Its optimizer and `lora` must be settled already."""
-    scratch, t5, small = recipe.model == "scratch", config.model_type in T5_FAMILY, pairs < 4000
+def choose_learning(recipe: Seq2SeqRecipe, config: Any, pairs: int, steps: int, hardware: Hardware) -> Seq2SeqRecipe:
+    """`recipe` with a rate and schedule for about `steps` steps. Its optimizer and `lora` must be settled already."""
+    scratch, t5, small = recipe.model == "scratch", "t5" in config.model_type, pairs < 4000
     relative = t5 and recipe.lr is None and recipe.optimizer == "adamw" and not recipe.lora
     recipe = recipe.fill(relative_lr=relative)
     if recipe.relative_lr:
@@ -60,15 +63,13 @@ def choose_learning(recipe: Seq2SeqRecipe, config: Any, pairs: int, hardware: Ha
     else:
         lr = (2e-3 if t5 else 5e-4) if recipe.lora else (1e-3 if t5 else 5e-5)
 
-    per_epoch = math.ceil(pairs / (recipe.batch_size or 32))
-    steps = recipe.steps or (recipe.epochs or 0) * per_epoch
-    repeats = steps > 5 * per_epoch and not scratch and hardware.device.type != "cpu"
+    repeats = steps * (recipe.batch_size or 32) > 5 * pairs and not scratch and hardware.device.type != "cpu"
     return recipe.fill(
         lr=lr,
         adamw_lr=1e-3 if t5 else 5e-5,
         schedule="linear",
         decay_fraction=0.7 if recipe.schedule is None else 1.0,
-        warmup=min(100, math.ceil(steps / 20)) if steps else 10,
+        warmup=min(100, math.ceil(steps / 20)),
         beta1=0.85,
         beta2=0.95,
         epsilon=1e-8,
@@ -142,7 +143,9 @@ class _PlannedSeq2Seq(PretrainedTask):
         if self.recipe.model == "scratch" or self.recipe.relative_lr:
             self.recipe = self.recipe.fill(lora=False)
         self.plan_memory(rows, math.ceil(heaviest / rows))
-        self.recipe = choose_learning(self.recipe, self.config, len(lengths), self.hardware)
+        steps = planned_steps(self) or self.steps_per_epoch * (self.recipe.tokens or 0) // int(lengths[:, 1].sum())
+        steps = steps or math.ceil((self.recipe.time or 1) * (0.5 if on_cpu else 8))  # a guess is good enough
+        self.recipe = choose_learning(self.recipe, self.config, len(lengths), steps, self.hardware)
         # A source's tokens pass through about half of the weights, and so do a target's.
         self.flops_per_token = 3 * self.size.parameters * float(lengths.sum() / lengths[:, 1].sum())
 
@@ -150,12 +153,42 @@ class _PlannedSeq2Seq(PretrainedTask):
             pairs = min(pairs, len(examples.valid))
             return marking_seconds(self.size.parameters, pairs, lengths, self.recipe.beams, self.hardware)
 
-        counts = (64, 32, 16, 8) if on_cpu else (500, 128, 32)
-        affordable = (count for count in counts if marking(count) <= (self.recipe.time or math.inf) / 10)
+        counts = ((64, 32, 16, 8) if self.recipe.time else (64, 32)) if on_cpu else (500, 128, 32)
+        seconds = self.recipe.time or (steps / 2 if on_cpu else math.inf)
+        affordable = (count for count in counts if marking(count) <= seconds / 10)
         self.recipe = self.recipe.fill(
             eval_pairs=next(affordable, counts[-1]), sample_tokens=int(np.quantile(lengths[:, 1], 0.95)) + 4
         )
         self.closing_seconds += marking(self.recipe.eval_pairs or 0)
+
+    def plan_shortlist(self, examples: Examples) -> Shortlist | None:
+        used = np.zeros(self.config.get_text_config(decoder=True).vocab_size, dtype=bool)
+        # Tokenizers number their commonest tokens first. A model favours those, and the special ones, on any data.
+        used[: len(used) // 32] = used[[token for token in self.tokenizer.all_special_ids if token < len(used)]] = True
+        for source, target in examples.train:
+            used[source[source < len(used)]] = used[target] = True
+        self.recipe = self.recipe.fill(shortlist=self.hardware.device.type == "cpu" and bool(used.mean() < 0.25))
+        if not self.recipe.shortlist:
+            return None
+        shortlist = Shortlist(used)
+        skipped = len(shortlist.others) * (1 - 1 / shortlist.turns)
+        self.flops_per_token -= 6 * skipped * self.config.get_text_config(decoder=True).hidden_size
+        return shortlist
+
+# %% ../../nbs/42c_seq2seq_task.ipynb #bf84770d
+def closing_marks(
+    folder: Path, tokenizer: Any, pairs: Sequence[Pair | TokenPair], recipe: Seq2SeqRecipe, hardware: Hardware
+) -> dict[str, float]:
+    """The marks of the model in `folder` on some of `pairs`. Notes show its first mistakes."""
+    chosen = np.random.default_rng(recipe.seed).permutation(len(pairs))[: recipe.eval_pairs]
+    if not len(chosen):
+        return {}
+    trusted = recipe.trust_remote_code
+    model = load_weights(folder, load_config(folder, "seq2seq", trusted), trusted).to(hardware.device)
+    scores = score_pairs(model, tokenizer, [pairs[n] for n in chosen], recipe.beams, recipe.prefix)
+    for mistake in scores.first_mistakes(3):
+        note(f"{mistake}\n")
+    return dict(scores)
 
 # %% ../../nbs/42c_seq2seq_task.ipynb #62730c72
 class Seq2SeqTask(_PlannedSeq2Seq):
@@ -180,6 +213,7 @@ class Seq2SeqTask(_PlannedSeq2Seq):
         recipe = recipe.replace(precision=hardware.precision)
         super().__init__(recipe, hardware, config, tokenizer, info, list(refit.parents))
         self.plan(examples)
+        self.shortlist = self.plan_shortlist(examples)
         self.scales = tensor_sizes(original) if self.recipe.relative_lr else {}
 
     def _empty(self) -> Any:
@@ -204,9 +238,12 @@ class Seq2SeqTask(_PlannedSeq2Seq):
         return self.scales
 
     def batch_at(self, step: int) -> Batch:
-        return pair_batch([self.examples.train[row] for row in self.buckets.rows_at(step)], self.tokenizer.pad_token_id)
+        rows = [self.examples.train[row] for row in self.buckets.rows_at(step)]
+        return pair_batch(rows, self.tokenizer.pad_token_id) | {"step": np.full(len(rows), step)}
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        if self.shortlist and model.training:
+            return pair_loss(model, batch, partial(self.shortlist.loss, step=int(batch["step"][0])))
         return pair_loss(model, batch)
 
     def held_out(self) -> Iterable[Batch]:
@@ -221,13 +258,4 @@ class Seq2SeqTask(_PlannedSeq2Seq):
         return f"{source[:300]}\n→ {translate(model, self.tokenizer, [source], sampling, self.recipe.prefix)[0]}"
 
     def finish(self, model_folder: Path) -> dict[str, float]:
-        pairs = self.examples.valid_pairs
-        chosen = np.random.default_rng(self.recipe.seed).permutation(len(pairs))[: self.recipe.eval_pairs]
-        if not len(chosen):
-            return {}
-        trusted = self.recipe.trust_remote_code
-        model = load_weights(model_folder, load_config(model_folder, "seq2seq", trusted), trusted)
-        model.to(self.hardware.device)
-        scores = score_pairs(model, self.tokenizer, [pairs[n] for n in chosen], self.recipe.beams, self.recipe.prefix)
-        note(scores.report(3))
-        return dict(scores)
+        return closing_marks(model_folder, self.tokenizer, self.examples.valid_pairs, self.recipe, self.hardware)

@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..data.tokens import default_vocab_size, text_size
 from ..model.gpt import GPTConfig, count_parameters, flops_per_token
 from ..recipe import TrainRecipe
@@ -19,9 +21,12 @@ from ..training.hardware import Hardware, measure_flops
 def expected_speed(recipe: TrainRecipe, hardware: Hardware) -> float:
     """About how many FLOPs a second training will sustain."""
     if hardware.device.type != "cpu":
-        return 0.2 * measure_flops(hardware) * recipe.devices
+        # Rounded, so that the same command makes the same plan, and finds its tokens in the cache.
+        return 0.2 * _power_of_two(measure_flops(hardware), 1, math.inf) * recipe.devices
     bf16 = hardware.precision == "bf16"
     one_core = (180e9 if bf16 else 90e9) if recipe.kernels else (70e9 if bf16 else 50e9)
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":  # most laptops: half as many numbers to an instruction
+        one_core *= 0.45
     return one_core * hardware.threads**0.85 * recipe.devices  # small matrices do not share out perfectly
 
 
@@ -77,7 +82,7 @@ LADDER = [  # layers, width
 ]  # fmt: skip
 
 
-def complete_shape(recipe: TrainRecipe, layers: int, width: int, vocab_size: int, longest_block: int) -> GPTConfig:
+def complete_shape(recipe: TrainRecipe, layers: int, width: int, vocab_size: int) -> GPTConfig:
     """One rung of the ladder, with whatever `recipe` says in place of its own values."""
     style = recipe.style or "modern"
     if recipe.heads:  # whole heads of 32 or 64 numbers suit the kernels, and GPUs too
@@ -86,24 +91,24 @@ def complete_shape(recipe: TrainRecipe, layers: int, width: int, vocab_size: int
     head_widths = [size for size in (64, 32, *range(48, 0, -2), *range(50, width + 1, 2)) if width % size == 0]
     heads = recipe.heads or width // (head_widths or [width])[0]
     mlp_width = 64 * math.ceil(width / 24) if style == "modern" else 4 * width  # about equal in parameters
-    block_size = min(_power_of_two(1.2 * width, 128, 1024), longest_block)
+    block_size = _power_of_two(1.2 * width, 128, 1024)
     return GPTConfig(
         style, vocab_size, recipe.block_size or block_size, recipe.layers or layers, heads, width,
         recipe.mlp_width or mlp_width,
     )  # fmt: skip
 
 
-def choose_shape(situation: Situation, vocab_size: int, longest_block: int = 1024) -> GPTConfig:
+def choose_shape(situation: Situation, vocab_size: int) -> GPTConfig:
     """The largest model that the budget and the text can feed."""
     recipe = situation.recipe
     # Without a clock to stop it, a large model on a CPU would turn a modest number of steps into weeks.
     rungs = [rung for rung in LADDER if recipe.time or not situation.on_cpu or rung[1] <= 384]
-    chosen, *larger = (complete_shape(recipe, *rung, vocab_size, longest_block) for rung in rungs)
+    chosen, *larger = (complete_shape(recipe, *rung, vocab_size) for rung in rungs)
     for config in larger:
         parameters = count_parameters(config) - config.vocab_size * config.width  # a table costs little to feed
         needed = parameters * min(20, 1.5 * (parameters / 1e6) ** 0.5)
         too_heavy = recipe.time and 50 * count_parameters(config) > situation.hardware.free_bytes
-        if situation.tokens_seen(config) < needed or parameters > 1e6 + 16 * situation.text_tokens or too_heavy:
+        if situation.tokens_seen(config) < needed or parameters > 1.5e5 + 12 * situation.text_tokens or too_heavy:
             break
         chosen = config
     return chosen
@@ -128,22 +133,29 @@ def plan_reading(recipe: TrainRecipe, hardware: Hardware, speed: float, text_byt
     return recipe if has_vocabulary else recipe.fill(vocab_size=vocab_size)
 
 # %% ../../nbs/40a_sizing.ipynb #3f2f7d8d
+def _ramp(value: float, low: float, high: float) -> float:
+    """0 up to `low` and 1 from `high`, rising with the logarithm between them."""
+    return math.log(min(max(value, low), high) / low, high / low)
+
+
 def choose_learning(situation: Situation, config: GPTConfig) -> TrainRecipe:
     """The situation's recipe, with the shape and every setting of the optimizer filled in."""
     rows = situation.batch_size(config)
     seen = situation.tokens_seen(config)
     steps, epochs = seen / (rows * config.block_size), seen / situation.text_tokens
-    repeats = min(1.0, max(0.0, math.log2(max(epochs, 1) / 3) / 3))  # 0 up to three passes, 1 from twenty-four
+    repeats, rote = _ramp(epochs, 3, 24), _ramp(epochs, 28, 70)
+    ending = 100 / max(epochs, 100)  # every run of over a hundred passes ends as that one does
 
     recipe = situation.recipe.fill(**{name: getattr(config, name) for name in (*SHAPE, "block_size")}, batch_size=rows)
-    recipe = recipe.fill(optimizer="muon", average=0.1 if recipe.schedule is None else 0.0)
+    recipe = recipe.fill(optimizer="muon", average=float(f"{0.1 * ending:.3g}") if recipe.schedule is None else 0.0)
     gentle = 0.3 if recipe.init else 1.0  # a trained model has something to lose
     muon, narrow = recipe.optimizer == "muon", min(1.0, 192 / config.width)
     lr = recipe.lr or gentle * (0.02 * narrow**0.5 if muon else 0.003 * narrow)
     # In steps. A pass over a tiny text is too few of them to learn anything in, so we add some.
-    memory = min(1.3 * steps / epochs + 40 * min(1.0, 32 / epochs) ** 0.25, max(400, steps / 3))
+    memory = min((1.3 * steps / epochs + 40) * (1 - 0.42 * rote), max(400, steps / 3))
     # Averaging settles the weights, so the rate need not reach zero. If it did, the model would stop forgetting.
-    floor = 0.05 + 0.25 * repeats
+    floor = 0.05 + 0.25 * repeats + 0.5 * rote
+    steady = steps >= 5000 and memory >= 200  # long enough to afford more momentum
 
     chosen: dict[str, Any] = {
         "lr": lr,
@@ -151,13 +163,14 @@ def choose_learning(situation: Situation, config: GPTConfig) -> TrainRecipe:
         "dropout": 0.2 * repeats,
         "bpe_dropout": 0.22 * repeats if config.style == "modern" and not situation.records else 0.0,
         "final_lr_fraction": floor if recipe.average else 0.0,
-        "beta1": 0.7 if muon and steps < 5000 else 0.9,
+        "beta1": 0.7 if muon and not steady else 0.9,
     }
     if muon:
-        chosen |= {"adamw_lr": 0.7 * lr * narrow**0.5, "momentum": 0.85 if steps < 5000 else 0.95}
+        chosen |= {"adamw_lr": 0.7 * lr * narrow**0.5, "momentum": 0.95 if steady else 0.85}
     return recipe.fill(
         **{name: float(f"{value:.3g}") for name, value in chosen.items()},
         warmup=round(min(steps / (50 if muon else 15), 200 if muon else 1000)),
+        bpe_dropout_until=round(1 - 0.25 * ending, 6),
         schedule="linear", decay_fraction=1.0 if recipe.schedule == "cosine" else 0.7, beta2=0.95,
         epsilon=1e-8, clip=1.0,
     )  # fmt: skip

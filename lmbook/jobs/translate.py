@@ -18,7 +18,7 @@ from torch import Tensor
 from ..data.pairs import Buckets, Pair, TokenPair
 from .pair_loss import cut, encode_pairs, pair_batch, pair_loss
 from ..model.pretrained import context_length, quietly
-from ..model.sampling import choose
+from ..model.sampling import DEFAULT_TEMPERATURE, choose
 from ..notes import format_table, note, progress
 from ..options import Sampling
 from ..settings import LmbookError
@@ -97,7 +97,8 @@ def _write(model: Any, tokenizer: Any, sources: Sequence[np.ndarray], sampling: 
     if too_long := sum(len(source) > limit for source in sources):
         note(f"{too_long:,} of {len(sources):,} sources are longer than the model's {limit:,} tokens, and were cut.")
     wanted = sampling.max_tokens or (model.generation_config.max_length or min(limit, 1024) + 1) - 1  # less the start
-    sampling = sampling.replace(max_tokens=min(wanted, context_length(model.config) or wanted))
+    asked, most, unfinished = sampling.max_tokens, min(wanted, context_length(model.config) or wanted), 0
+    sampling = sampling.replace(max_tokens=most)
     copies, each = (1, sampling.n) if beams > 1 else (sampling.n, 1)
     rows = [cut(source, limit) for source in sources for _ in range(copies)]
     answers: dict[int, list[str]] = {}
@@ -107,7 +108,10 @@ def _write(model: Any, tokenizer: Any, sources: Sequence[np.ndarray], sampling: 
             seeds = [None if sampling.seed is None else [sampling.seed, place % copies] for place in places]
             found = search_ids(model, batch, sampling) if beams > 1 else write_ids(model, batch, sampling, seeds)
             answers |= {place: _decode(tokenizer, found[n * each : (n + 1) * each]) for n, place in enumerate(places)}
+            unfinished += sum(len(ids) >= most and model.config.eos_token_id not in ids for ids in found)
             advance(len(places))
+    if unfinished and not asked:
+        note(f"{unfinished:,} of {len(rows) * each:,} had not ended after {most:,} tokens. --max-tokens allows more.")
     return [text for place in range(len(rows)) for text in answers[place]]
 
 # %% ../../nbs/42a_translate.ipynb #67248fb5
@@ -126,6 +130,8 @@ def translate(
 ) -> list[str]:
     """`sampling.n` answers to each of `sources`, in order. Greedy, unless `sampling` says otherwise."""
     _check_search(sampling)
+    if sampling.beams == 1 and (sampling.n > 1 or sampling.top_k or sampling.top_p < 1 or sampling.min_p):
+        sampling = sampling.fill(temperature=DEFAULT_TEMPERATURE)  # those options only make sense for a draw
     if not all(source.strip() for source in sources):
         raise LmbookError("This model turns one text into another, so it needs one. Give it with --prompt.")
     if not sources:
@@ -160,17 +166,17 @@ class PairScores(dict[str, float]):
         marks = f"exact match {self['exact_match']:.1%}, BLEU {self['bleu']:.1f}, chrF {self['chrf']:.1f}"
         return f"On {self['pairs']:,} pairs: {marks}, loss {self['loss']:.3f}."
 
-    def report(self, most: int = 5) -> str:
-        """The marks and the first mistakes, as plain text, each answer under its target."""
-        lines = [self.headline()]
+    def first_mistakes(self, most: int = 5) -> list[str]:
+        """Each as plain text, with the answer under its target."""
+        tables = []
         for number, mistake in enumerate(self.mistakes[:most], start=1):
             title = f"mistake {number} of {len(self.mistakes):,}"
             sides = [{"": side, title: _one_line(text)} for side, text in mistake._asdict().items()]
-            lines += ["", format_table(sides)]
-        return "\n".join(lines)
+            tables.append(format_table(sides))
+        return tables
 
     def __str__(self) -> str:
-        return self.report()
+        return "\n\n".join([self.headline(), *self.first_mistakes()])
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align: left; white-space: pre-wrap; font-family: monospace">{}</td>'

@@ -201,6 +201,10 @@ class Writer(OpenModel):
             raise LmbookError("--novel does not work in a conversation. Leave it out, or ask with --prompt.")
         return _stream(self, chat_ids(self, messages), self._check([], sampling))
 
+    def answers(self, sampling: Sampling) -> bool:
+        """Whether what it writes is a reply to the prompt, rather than more of it."""
+        return self.kind == "seq2seq" or (self.has_chat and not sampling.raw)
+
     def _check(self, prompts: Sequence[str], sampling: Sampling) -> Sampling:
         if isinstance(prompts, str) or not all(isinstance(prompt, str) for prompt in prompts):
             raise LmbookError(f"Prompts must be a list of strings, not {repr(prompts)[:80]}.")

@@ -17,8 +17,9 @@ import torch.nn.functional as F
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from .attention import NORM_EPSILON, Attention, KeyValueCache, rotary_angles
-from .gpt import GPT, MLP, Layer
+from .attention import NORM_EPSILON, KeyValueCache, rotary_angles
+from .gpt import GPT
+from .stock import changed_parts
 
 # %% ../../nbs/22b_decoding.ipynb #7f98393d
 Decoder = Callable[[list[list[int]]], np.ndarray]
@@ -179,8 +180,7 @@ def make_decoder(model: nn.Module) -> Decoder:
     """The fastest decoder that is right for `model`, which must be in evaluation mode."""
     if hasattr(getattr(model, "config", None), "model_type"):
         return StockDecoder(model)
-    known = (GPT, Layer, Attention, MLP, nn.ModuleList, nn.Embedding, nn.Linear, nn.RMSNorm, nn.LayerNorm)
-    if type(model) is not GPT or any(type(part) not in (*known, nn.Dropout, nn.Identity) for part in model.modules()):
+    if not isinstance(model, GPT) or changed_parts(model):
         return partial(plain_logits, model)
     on_cpu = all(weight.device.type == "cpu" and weight.dtype == torch.float32 for weight in model.parameters())
     return LeanDecoder(model) if on_cpu else CachedDecoder(model)

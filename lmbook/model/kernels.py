@@ -18,6 +18,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..notes import note
 from ..settings import load_settings
 
 # %% ../../nbs/24a_kernels.ipynb #9e2de939
@@ -196,7 +197,12 @@ def compile_kernels(source: str, bf16: bool) -> ctypes.CDLL | None:
             subprocess.run(build, input=source.encode(), capture_output=True, check=True)
             built.replace(library)
         return ctypes.CDLL(str(library))
-    except (OSError, subprocess.CalledProcessError):
+    except subprocess.CalledProcessError as error:
+        said = error.stderr.decode(errors="replace")
+        if "no bf16 instructions" not in said:
+            note(f"The kernels did not compile: {next((line for line in said.splitlines() if 'error' in line), said)}")
+        return None
+    except OSError:
         return None
 
 

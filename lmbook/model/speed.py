@@ -17,6 +17,7 @@ from .attention import rotary_angles
 from .attention_kernel import load_kernels
 from .gpt import GPT, GPTConfig
 from .kernels import call
+from .stock import changed_parts
 
 # %% ../../nbs/24_speed.ipynb #3ced790f
 def _kernels(like: Tensor) -> Any:
@@ -151,7 +152,8 @@ def fast_loss(model: GPT, inputs: Tensor, targets: Tensor, mask: Tensor | None =
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
     usual = gain.is_cpu and gain.dtype == torch.float32 and dtype != torch.float16 and not model.recompute
     fits = kernels_suit(config) and inputs.shape == targets.shape and inputs.shape[1] <= config.block_size
-    if not (usual and fits and load_kernels(dtype == torch.bfloat16)):
+    unchanged = all(name.startswith("embedding") for name in changed_parts(model))  # of which we need only `weight`
+    if not (usual and fits and unchanged and load_kernels(dtype == torch.bfloat16)):
         return model.loss(inputs, targets, mask)
 
     angles = rotary_angles(torch.arange(inputs.shape[1]), config.width // config.heads)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'changing_tensors', 'optimizer_memory', 'gather', 'writing', 'require_finite', 'save_checkpoint',
-           'list_checkpoints', 'prune', 'newest_checkpoint', 'is_whole', 'load_weights', 'restore']
+           'list_checkpoints', 'prune', 'newest_checkpoint', 'is_whole', 'restore_weights', 'restore']
 
 # %% ../../nbs/33a_checkpoints.ipynb #44d62844
 import json
@@ -185,7 +185,7 @@ def is_whole(path: Path) -> bool:
     return _read_record(path, verify=True) is not None
 
 # %% ../../nbs/33a_checkpoints.ipynb #3d3fe91a
-def load_weights(trainer: Trainer, path: Path, result: bool = False) -> None:
+def restore_weights(trainer: Trainer, path: Path, result: bool = False) -> None:
     """Put the weights of the checkpoint at `path` into the model; for a `result`, the averaged ones if it has them."""
     name = "average" if result and (path / "average.safetensors").exists() else "weights"
     tensors = changing_tensors(trainer)
@@ -223,7 +223,7 @@ def restore(trainer: Trainer, folder: Path) -> bool:
                     memory[key] = record["optimizer"][name]
                 else:
                     del memory[key]  # a weight that has had no gradient so far
-    load_weights(trainer, path)
+    restore_weights(trainer, path)
     trainer.hardware.flush()
 
     state = State(**record["state"])

@@ -20,7 +20,15 @@ from ..notes import format_bytes
 from ..recipe import TrainRecipe
 from ..settings import LmbookError, load_settings
 from .checkpoints import restore, save_checkpoint
-from .hardware import Hardware, can_compile, choose_hardware, free_memory, measure_flops, usable_cores
+from lmbook.training.hardware import (
+    Hardware,
+    can_compile,
+    choose_hardware,
+    free_memory,
+    measure_flops,
+    native_precision,
+    usable_cores,
+)
 from .task import CountingTask
 from .trainer import Step, Trainer
 
@@ -102,7 +110,8 @@ def _verdict(check: Callable[[Hardware], tuple[bool, str]], hardware: Hardware) 
 
 
 def _check_speed(hardware: Hardware) -> tuple[bool, str]:
-    size = 1024 if hardware.device.type == "cpu" and hardware.precision != "fp16" else None
+    imitated = hardware.precision not in ("fp32", native_precision(hardware.device))
+    size = 1024 if hardware.device.type == "cpu" and not imitated else None
     return True, f"{measure_flops(hardware, size) / 1e9:,.0f} GFLOP/s in matrix multiplication"
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RUN_FORMAT', 'Status', 'append_row', 'read_log', 'RunFolder', 'is_run', 'RunWriter', 'fresh_run_path', 'list_runs',
-           'compare_runs']
+           'differences', 'compare_runs']
 
 # %% ../../nbs/33_run_folder.ipynb #b7340aeb
 import json
@@ -240,10 +240,20 @@ def list_runs(folder: str | Path | None = None) -> list[RunFolder]:
     return [RunFolder(path.parent) for path in sorted(recipes, key=lambda path: (path.stat().st_mtime, path))]
 
 # %% ../../nbs/33_run_folder.ipynb #d7d01f59
+def differences(recipes: Sequence[Recipe]) -> dict[str, list[Any]]:
+    """Each setting on which `recipes` disagree, with every one's value; None where its job has no such option."""
+    settings = [recipe.to_dict() for recipe in recipes]
+    for each in settings:
+        each |= {key: " ".join(Path(name).name for name in each[key]) for key in ("data", "valid")}
+    keys = dict.fromkeys(key for each in settings for key in each if key != "out" and not key.endswith("_every"))
+    differing = (key for key in keys if len({json.dumps(each[key]) for each in settings if key in each}) > 1)
+    return {key: [each.get(key) for each in settings] for key in differing}
+
+
 def compare_runs(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """A row for each run: how it did, and the settings in which it differs from the others."""
     rows: list[dict[str, Any]] = []
-    settings = []
+    readable = []
     for run in runs:
         try:
             recipe, status, metrics = run.recipe(), run.status(), run.metrics()
@@ -254,12 +264,8 @@ def compare_runs(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
         row |= {"seconds": round(status.seconds, 1), "parameters": status.parameters}
         row |= {"loss": metrics[-1].get("loss") if metrics else None, "best_valid_loss": status.best_valid_loss}
         rows.append(row)
-        values = {key: value for key, value in recipe.to_dict().items() if key != "out" and not key.endswith("_every")}
-        settings.append(
-            (row, values | {key: " ".join(Path(name).name for name in values[key]) for key in ("data", "valid")})
-        )
-    for row, values in settings:
-        row |= {
-            key: value for key, value in values.items() if any(other.get(key, value) != value for _, other in settings)
-        }
+        readable.append((row, recipe))
+    for key, values in differences([recipe for _, recipe in readable]).items():
+        for (row, _), value in zip(readable, values, strict=True):
+            row[key] = value
     return rows

@@ -29,8 +29,8 @@ from lmbook.training.callbacks import (
     Sample,
     Save,
     TensorBoard,
+    evaluation_batches,
     evaluation_cost,
-    held_out_batches,
     mean_loss,
     sample_seconds,
     write_seconds,
@@ -39,9 +39,9 @@ from lmbook.training.checkpoints import (
     gather,
     is_whole,
     list_checkpoints,
-    load_weights,
     require_finite,
     restore,
+    restore_weights,
     writing,
 )
 from .optimizers import averaged
@@ -58,9 +58,9 @@ def choose_intervals(trainer: Trainer) -> Recipe:
     log_steps = 1 if steps <= 200 else 10 if steps <= 20_000 else 100
     recipe = recipe.fill(log_every=f"{max(recipe.time / 300, 0.001):.3f}s" if recipe.time else log_steps)
 
-    cost = evaluation_cost(task, held_out_batches(task))
+    cost = evaluation_cost(task, evaluation_batches(task))
     gap = min(60 * cost + 40, max(task.steps_per_epoch, 15 * cost))
-    gap = max(min(gap, max(steps / 10, 15 * cost)) if steps else gap, 10)
+    gap = max(min(gap, max(steps / 10, 30 * cost)) if steps else gap, 10)
     grid = recipe.log_every if isinstance(recipe.log_every, int) and 0 < recipe.log_every <= gap else 10
 
     sample = sample_seconds(trainer)
@@ -100,7 +100,7 @@ def write_model(trainer: Trainer, run: RunWriter, step: int | None = None) -> No
             if any(trainer.ranks.total(trainer.ranks.sharded and not path.is_dir())):
                 raise LmbookError(f"Not every machine sees {shown(path)}. Move the run to a shared disk and resume.")
             if trainer.ranks.rank == 0 or trainer.ranks.sharded:
-                load_weights(trainer, path, result=True)
+                restore_weights(trainer, path, result=True)
         weights = gather(trainer, trainer.model.state_dict(keep_vars=True))
 
         def write() -> None:

@@ -247,6 +247,7 @@ class Trainer(Learner):
             for callback in callbacks:
                 callback(step)
             if any(ranks.total(self.stopping)):
+                self.stopping = False  # so that another `fit` carries on
                 break
 
     def take_step(self) -> tuple[float, float, float]:

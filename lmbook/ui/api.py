@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..options import ReadOptions
-from ..presets import make_recipe, read_config
+from ..presets import make_recipe, read_options
 from ..recipe import FinetuneRecipe, Recipe, Seq2SeqRecipe, TrainRecipe
 from ..settings import load_settings, require
 from .run import Callback, Run, attend, with_keywords
@@ -27,7 +27,7 @@ def recipe_for(job: str, options: Mapping[str, Any]) -> Recipe:
     """The recipe for `job`, where the `config` option may name our own JSON file or an older tool's."""
     from lmbook.exchange.configs import translate_config
 
-    config = read_config(Path(options["config"])) if options.get("config") else {}
+    config = read_options(Path(options["config"])) if options.get("config") else {}
     if translated := translate_config(config, options):
         config = {"job": translated[0], **translated[1]}
     return make_recipe(job, options, config)

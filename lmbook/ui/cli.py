@@ -21,7 +21,8 @@ import click
 import lmbook
 from ..files import shown
 from ..recipe import RECIPES, Recipe
-from ..settings import LmbookError
+from ..settings import LmbookError, load_settings
+from ..training.run_folder import is_run
 from .flags import Command, flags_from, typed
 from .model_commands import MODEL_COMMANDS
 from .tool_commands import TOOL_COMMANDS
@@ -51,6 +52,8 @@ def resume(started: float, /, folder: Path, **flags: Any) -> None:
     from lmbook.jobs.launch import resume_job
     from lmbook.ui.run import Run, attend
 
+    if not folder.exists() and is_run(named := load_settings().runs_dir / folder):
+        folder = named
     recipe = Run(folder).recipe.replace(**typed(flags), resume=True)  # checks and converts the flags
     moved = {name: getattr(recipe, name) for name in typed(flags)}
     _print_folder(

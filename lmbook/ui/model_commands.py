@@ -45,7 +45,7 @@ def read_prompts(name: str, each_line: bool) -> list[str]:
 # %% ../../nbs/63b_model_commands.ipynb #c5899a4a
 def lay_out(writer: "Writer", prompts: list[str], sampling: Sampling, as_json: bool) -> Iterator[str]:
     """The output of `generate`, in pieces as they become ready."""
-    answers = writer.kind == "seq2seq" or (writer.has_chat and not sampling.raw)
+    answers = writer.answers(sampling)
     if len(prompts) == sampling.n == 1 and not as_json:
         pieces = writer.stream(prompts[0], sampling)
         first = next(pieces, "")  # any error or note comes before the prompt is shown

@@ -7,7 +7,7 @@ __all__ = ['block', 'tiles', 'box', 'heading', 'Menu', 'explain', 'Panel']
 
 # %% ../../nbs/62a_panels.ipynb #2a349b25
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
 from typing import Any
@@ -164,6 +164,10 @@ class Panel(widgets.VBox):
         self.notice = widgets.HTML()
         self.busy = threading.RLock()  # clicks and threads take turns at changing the panel
         self._work: list[threading.Thread] = []
+        self.parts: Sequence[Panel] = ()
+        self._view_count = 0  # this asks the browser to count the places where the panel is shown
+        self._on_show = True  # until a browser says otherwise
+        self.observe(lambda change: setattr(self, "_on_show", bool(change.new)), "_view_count")
 
     def arrange(self, *children: widgets.Widget) -> None:
         style = widgets.HTML(f"<style>{_PAGE_STYLE}{_CONTROL_STYLE}</style>").add_class("lm-style")
@@ -201,17 +205,20 @@ class Panel(widgets.VBox):
             running[0].join()
 
     def every(self, seconds: float, look: Callable[[], object]) -> None:
-        """Call `look` again and again, until the panel is closed."""
+        """Call `look` again and again, until the panel is closed. It rests while its output is cleared."""
 
         def repeat() -> None:
             while not self.closed.wait(seconds):
                 with self.busy, self.reporting():
-                    look()
+                    if self._on_show:
+                        look()
 
         threading.Thread(target=repeat, daemon=True).start()
 
     def close(self) -> None:
         self.closed.set()
+        for part in getattr(self, "parts", ()):
+            part.close()
         super().close()
 
     def __repr__(self) -> str:

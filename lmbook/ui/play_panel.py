@@ -15,10 +15,10 @@ import ipywidgets as widgets
 from tokenizers import Tokenizer
 
 from ..data.tokenizer import load_tokenizer, readable_pieces
-from ..files import shown
+from ..files import read_json, shown
 from ..options import OptionError, Sampling
 from ..settings import LmbookError
-from ..training.run_folder import RunFolder, is_run
+from ..training.run_folder import is_run
 from .form import Form
 from .panels import Panel, block, box
 from .plots import COLOURS
@@ -76,7 +76,9 @@ class _PlayView(Panel):
                 raise LmbookError(
                     f"{shown(path)} has no model yet. It saves one when it finishes, or when you stop it."
                 )
-            self.sliders["temperature"].value = 0 if RunFolder(path).recipe().job == "seq2seq" else 0.8
+            path /= "model"
+        translates = (path / "config.json").is_file() and read_json(path / "config.json").get("is_encoder_decoder")
+        self.sliders["temperature"].value = 0 if translates else 0.8
         if path.is_dir():  # a Hub model's tokenizer arrives with the model
             self._tokenizer = load_tokenizer(path)
             self._colour()
@@ -146,8 +148,7 @@ class PlayPanel(_PlayView):
             writer = self._shelf.take(model)
             self._tokenizer = writer.tokenizer
             self._colour()
-            answers = writer.kind == "seq2seq" or (writer.has_chat and not sampling.raw)
-            opening = f'<div class="lm-text lm-answer"><b>{"" if answers else escape(prompt)}</b>'
+            opening = f'<div class="lm-text lm-answer"><b>{"" if writer.answers(sampling) else escape(prompt)}</b>'
             for number in range(sampling.n):
                 seed = None if sampling.seed is None else (sampling.seed + number) % 2**63
                 text, due = "", 0.0
