@@ -327,7 +327,7 @@ def test_the_real_t5_tokenizer_is_mended():
 
 def test_a_shortlist_is_chosen_for_a_large_vocabulary_and_spares_the_held_out_loss(models):
     words = t5_tokenizer()
-    for part in (t5(2000), words):
+    for part in (t5(10_000), words):
         part.save_pretrained("roomy")
     assert not plan(data=write("sums.jsonl", SUMS), model=models / "t5").recipe.shortlist
     short, whole = (plan(data="sums.jsonl", model="roomy", shortlist=choice) for choice in (None, False))

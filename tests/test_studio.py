@@ -285,7 +285,7 @@ def test_text_streams_and_stop_keeps_what_was_written(monkeypatch):
         while True:
             yield " more"
 
-    writer = SimpleNamespace(tokenizer=tokenizer, kind="causal", has_chat=False, stream=stream)
+    writer = SimpleNamespace(tokenizer=tokenizer, answers=lambda sampling: False, stream=stream)
     monkeypatch.setattr(play_panel.Shelf, "take", lambda shelf, name: writer)
     play = lmbook.studio("someone/model", panel="play")
     play.prompt.value = MARKUP

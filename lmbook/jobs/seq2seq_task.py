@@ -167,7 +167,8 @@ class _PlannedSeq2Seq(PretrainedTask):
         used[: len(used) // 32] = used[[token for token in self.tokenizer.all_special_ids if token < len(used)]] = True
         for source, target in examples.train:
             used[source[source < len(used)]] = used[target] = True
-        self.recipe = self.recipe.fill(shortlist=self.hardware.device.type == "cpu" and bool(used.mean() < 0.25))
+        pays = self.hardware.device.type == "cpu" and len(used) >= 8192 and bool(used.mean() < 0.25)
+        self.recipe = self.recipe.fill(shortlist=pays)
         if not self.recipe.shortlist:
             return None
         shortlist = Shortlist(used)

@@ -148,12 +148,13 @@ def kernels_suit(config: GPTConfig) -> bool:
 
 def fast_loss(model: GPT, inputs: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
     """`model.loss`, through the native kernels wherever they apply."""
+    if any(not name.startswith("embedding") for name in changed_parts(model)):  # of which we need only `weight`
+        return model.loss(inputs, targets, mask)
     config, gain = model.config, cast(Tensor, model.norm.weight)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
     usual = gain.is_cpu and gain.dtype == torch.float32 and dtype != torch.float16 and not model.recompute
     fits = kernels_suit(config) and inputs.shape == targets.shape and inputs.shape[1] <= config.block_size
-    unchanged = all(name.startswith("embedding") for name in changed_parts(model))  # of which we need only `weight`
-    if not (usual and fits and unchanged and load_kernels(dtype == torch.bfloat16)):
+    if not (usual and fits and load_kernels(dtype == torch.bfloat16)):
         return model.loss(inputs, targets, mask)
 
     angles = rotary_angles(torch.arange(inputs.shape[1]), config.width // config.heads)
