@@ -20,8 +20,10 @@ from .trainer import State, Trainer
 # %% ../../nbs/34b_reports.ipynb #5e184183
 def planned_tokens(task: Task) -> int | None:
     """About how many tokens the run will train on, unless its budget is time."""
-    steps = planned_steps(task)
-    return steps * count_targets(task.batch_at(0)) if steps else task.recipe.tokens
+    if not (steps := planned_steps(task)):
+        return task.recipe.tokens
+    first = [count_targets(task.batch_at(step)) for step in range(min(steps, 4))]  # any one batch may be a short one
+    return steps * sum(first) // len(first)
 
 
 def estimate_seconds(trainer: Trainer) -> float:
@@ -44,7 +46,9 @@ def describe_plan(trainer: Trainer, folder: Path) -> str:
         left = max(recipe.time - trainer.budget.elapsed(), 0)
         length = f"{format_seconds(left)} left of {format_seconds(recipe.time)}"
     else:
-        amount = f"{steps:,} steps" if (steps := planned_steps(task)) else f"{recipe.tokens:,} tokens"
+        amount = (
+            f"{steps:,} step{'s' * (steps != 1)}" if (steps := planned_steps(task)) else f"{recipe.tokens:,} tokens"
+        )
         length = f"{amount}, estimated time {format_seconds(estimate_seconds(trainer))}"
     memory = f", estimated memory {format_bytes(task.memory_bytes)}" if task.memory_bytes else ""
     opening = (
@@ -80,7 +84,7 @@ def describe_result(trainer: Trainer, folder: Path, chosen: int, results: Mappin
     """How the run went, where `chosen` is the step whose weights became the model."""
     state, task, finished = trainer.state, trainer.task, trainer.state.progress >= 1
     passes, speed = state.step / max(task.steps_per_epoch, 1), state.last_row.get("tokens_per_second")
-    work = f"{state.step:,} steps ({state.tokens:,} tokens, {passes:,.2f} epochs)"
+    work = f"{state.step:,} step{'s' * (state.step != 1)} ({state.tokens:,} tokens, {passes:,.2f} epochs)"
     pace = f", at {speed:,.0f} tokens/s" if speed else ""
     if speed and task.flops_per_token:
         pace += f" and {speed * task.flops_per_token / 1e9:,.1f} GFLOP/s"
