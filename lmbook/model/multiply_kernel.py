@@ -8,8 +8,16 @@ __all__ = ['MULTIPLY', 'LINEAR']
 # %% ../../nbs/24b_multiply_kernel.ipynb #3660e907
 MULTIPLY = r"""
 #define PACK (BF16 ? 2 : 1)
-#define TILE (LANES == 8 ? 4 : 8)
-#define UNROLLED _Pragma("GCC unroll 8") for (int r = 0; r < TILE; r++)
+#define UNROLLED _Pragma("GCC unroll 8") for (int r = 0; r < rows; r++)
+#if LANES == 8  // AVX2 has 16 registers, where the others have 32. So small a tile feels the loop's own counting.
+#define TILE 6
+#define SWEEP _Pragma("GCC unroll 4") for
+#define PRODUCT static
+#else
+#define TILE 8
+#define SWEEP for
+#define PRODUCT INLINE
+#endif
 typedef float word;
 enum { SET, ADD, ROUND };  // what to do with a result: store floats, add to floats, or store reals
 
@@ -22,24 +30,29 @@ INLINE floats add_products(floats total, floats a, floats b) {
 #endif
 }
 
+INLINE void tile(int rows, long K, const word *x, long a_row, long a_step, const word *y, long b_row,
+                 float *sums, real *out, long c_row, int how) {
+    floats left[TILE], right[TILE];
+    UNROLLED left[r] = right[r] = all(0);
+    SWEEP (long k = 0; k < K; k += PACK, x += a_step, y += b_row) UNROLLED {
+        left[r] = add_products(left[r], all(x[r * a_row]), AT(y));
+        right[r] = add_products(right[r], all(x[r * a_row]), AT(y + LANES));
+    }
+    if (how == ADD) UNROLLED left[r] += AT(sums + r * c_row), right[r] += AT(sums + r * c_row + LANES);
+    if (how == ROUND) UNROLLED store(out + r * c_row, left[r]), store(out + r * c_row + LANES, right[r]);
+    else UNROLLED AT(sums + r * c_row) = left[r], AT(sums + r * c_row + LANES) = right[r];
+}
+
 // c (M, N) becomes a (M, K) times b (K, N). The strides of a and b are in words.
-INLINE void multiply(long M, long N, long K, const void *a, long a_row, long a_step, const void *b, long b_row,
-                     void *c, long c_row, int how) {
-    for (long n = 0; n < N; n += 2 * LANES)
-        for (long m = 0; m < M; m += TILE) {
-            floats left[TILE], right[TILE];
-            float *tile = (float *)c + m * c_row + n;
-            real *out = (real *)c + m * c_row + n;
-            UNROLLED left[r] = right[r] = all(0);
-            const word *x = (const word *)a + m * a_row, *y = (const word *)b + n;
-            for (long k = 0; k < K; k += PACK, x += a_step, y += b_row) UNROLLED {
-                left[r] = add_products(left[r], all(x[r * a_row]), AT(y));
-                right[r] = add_products(right[r], all(x[r * a_row]), AT(y + LANES));
-            }
-            if (how == ADD) UNROLLED left[r] += AT(tile + r * c_row), right[r] += AT(tile + r * c_row + LANES);
-            if (how == ROUND) UNROLLED store(out + r * c_row, left[r]), store(out + r * c_row + LANES, right[r]);
-            else UNROLLED AT(tile + r * c_row) = left[r], AT(tile + r * c_row + LANES) = right[r];
-        }
+PRODUCT void multiply(long M, long N, long K, const void *a, long a_row, long a_step, const void *b, long b_row,
+                      void *c, long c_row, int how) {
+    #define NEXT(rows) tile(rows, K, (const word *)a + m * a_row, a_row, a_step, (const word *)b + n, b_row, \
+                            (float *)c + m * c_row + n, (real *)c + m * c_row + n, c_row, how), m += rows
+    for (long n = 0; n < N; n += 2 * LANES) {
+        long m = 0;
+        while (m < (TILE == 6 ? M / 32 * 24 : M)) NEXT(TILE);
+        while (TILE == 6 && m < M) NEXT(4);  // six does not divide 32
+    }
 }
 
 INLINE void pair(long rows, long columns, const real *from, long from_row, word *to, long to_row) {
@@ -60,9 +73,11 @@ static void transpose(long rows, long columns, const real *from, word *to, long 
 
 # %% ../../nbs/24b_multiply_kernel.ipynb #57f735f4
 LINEAR = r"""
-int beats_library(void) {
+int beats_library(int summing) {
 #if defined __AVX512BF16__ && !defined __AMX_BF16__
     return 1;
+#elif defined __znver2__ || defined __znver3__
+    return !summing;
 #endif
     return 0;
 }

@@ -64,9 +64,9 @@ def _overwritten(saved: Tensor) -> Tensor:
     return saved.detach()
 
 # %% ../../nbs/24_speed.ipynb #47d0e09f
-def _ours_is_faster(x: Tensor, columns: int) -> bool:
+def _ours_is_faster(x: Tensor, columns: int, summing: bool = False) -> bool:
     small = min(x.shape[1], columns) <= (256 if x.dtype == torch.bfloat16 else 512)
-    return small and not any(size % 32 for size in (*x.shape, columns)) and bool(_kernels(x).beats_library())
+    return small and not any(size % 32 for size in (*x.shape, columns)) and bool(_kernels(x).beats_library(summing))
 
 
 def _times(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
@@ -79,7 +79,7 @@ def _times(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
 
 
 def _summed_products(d: Tensor, x: Tensor) -> Tensor:
-    if not _ours_is_faster(d, x.shape[1]):
+    if not _ours_is_faster(d, x.shape[1], summing=True):
         return (d.T @ x).float()
     parts = torch.empty(-(-len(d) // 1024), d.shape[1], x.shape[1])
     call(_kernels(x).summed_products, *d.shape, x.shape[1], d, x, parts)

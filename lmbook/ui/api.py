@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ipywidgets import Widget
 
     from lmbook.data.inspection import Inspection
+from ..model.attention_kernel import compile_ahead
 
 # %% ../../nbs/61_api.ipynb #794f485a
 def recipe_for(job: str, options: Mapping[str, Any]) -> Recipe:
@@ -36,12 +37,15 @@ def recipe_for(job: str, options: Mapping[str, Any]) -> Recipe:
 def start(job: str, options: Mapping[str, Any], callbacks: Sequence[Callback], started: float) -> Run:
     """Run `job` to its end. `started` is the `time.monotonic()` from which a time budget counts."""
     from lmbook.data.corpus import is_in_memory
-    from lmbook.jobs.launch import run_job
 
     given = {name: options.get(name) for name in ("data", "valid")}
     left_out = [name for name, value in given.items() if value is None or (isinstance(value, tuple) and not value)]
     held = {name: value for name, value in given.items() if name not in left_out and is_in_memory(value)}
     recipe = recipe_for(job, {name: value for name, value in options.items() if name not in held})
+    if isinstance(recipe, TrainRecipe) and recipe.kernels is not False and recipe.device in (None, "auto", "cpu"):
+        compile_ahead(recipe.precision or load_settings().precision)
+    from lmbook.jobs.launch import run_job  # and with it PyTorch
+
     return attend(recipe, lambda watchers: run_job(recipe, callbacks=watchers, started=started, **held), callbacks)
 
 # %% ../../nbs/61_api.ipynb #d2cfa8e5
