@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import types
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from lmbook.data.demo import demo_prose
 from lmbook.model.gpt import GPT, GPTConfig
 from lmbook.recipe import TrainRecipe
 from lmbook.settings import LmbookError
+from lmbook.training import callbacks as callbacks_module
 from lmbook.training import checkpoints, hardware
 from lmbook.training import trainer as trainer_module
 from lmbook.training.hardware import Hardware, choose_hardware
@@ -177,6 +179,35 @@ def test_a_run_by_time_gets_the_time_it_had_left(monkeypatch):
     assert paused.step == straight.step and 54 <= paused.seconds <= 56
     rates = [row["lr"] for row in history("paused")]
     assert rates == sorted(rates, reverse=True) and rates[-1] < rates[0] / 20
+
+
+@pytest.mark.parametrize("stall", ["first steps", "middle steps", "evaluation", "sample"])
+def test_a_stall_does_not_end_a_run_by_time_early(monkeypatch, stall):
+    clock, calls = [1000.0], Counter()
+    for module in (trainer_module, callbacks_module):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    slow = {"first steps": ("step", range(6), 0.6), "middle steps": ("step", range(60, 66), 0.6)}
+    slow |= {"evaluation": ("batch", range(60), 0.06), "sample": ("sample", [0], 4.0)}
+    what, when, seconds = slow[stall]
+
+    def spend(kind, usual):
+        clock[0] += seconds if kind == what and calls[kind] in when else usual
+        calls[kind] += 1
+
+    class Stalling(CountingTask):
+        def held_out(self):
+            return [self.batch_at(0)] * 60
+
+        def loss(self, model, batch):
+            spend(*(("step", 0.03) if model.training else ("batch", 0.01)))
+            return super().loss(model, batch)
+
+        def sample(self, model):
+            spend("sample", 0.1)
+
+    looks = {"eval_every": 100, "sample_every": 150, "log_every": 50, "save_every": 0}
+    sit("run", task=Stalling, steps=None, time=15, **looks)
+    assert calls[what] > max(when) and 14 <= clock[0] - 1000 <= 15.5
 
 
 def test_a_budget_of_tokens_ends_at_the_first_step_that_meets_it():

@@ -147,7 +147,8 @@ def plan_run(recipe: TrainRecipe, hardware: Hardware) -> tuple[TrainRecipe, GPTC
         rows_of, block_size=max(rows_of.block_size, start.block_size if start else 0)
     )  # never less than before
     recipe = recipe.fill(spelling=not start and config.style == "modern" and config.vocab_size <= 8192)
-    recipe = recipe.fill(eval_steps=max(4, 65_536 // (rows_of.block_size * (recipe.batch_size or 1))))
+    marked = min(65_536, int(situation.tokens_seen(rows_of)) // 16) if recipe.time else 65_536  # a fiftieth of the time
+    recipe = recipe.fill(eval_steps=max(4, marked // (rows_of.block_size * (recipe.batch_size or 1))))
     recipe = _settle_kernels(fit_in_memory(recipe, rows_of, hardware), asked, config, hardware)
     return recipe, config, tokens
 

@@ -55,17 +55,17 @@ class Budget:
         self.steps, self.tokens, self.seconds = planned_steps(task), task.recipe.tokens, task.recipe.time
         self.started = started  # on the clock of time.monotonic
         self.closing_seconds = {"task": task.closing_seconds}
-        self.closing_steps = 0.0
         self.recent: deque[float] = deque(maxlen=9)  # how long the latest steps took
 
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
+    def step_seconds(self) -> float:
+        return median_low(self.recent or [0.0])  # the median forgives a slow first step
+
     def kept_back(self) -> float:
-        """The seconds that the closing work should take."""
-        step = median_low(self.recent or [0.0])  # the median forgives a slow first step
-        # Half a step more, so that we end as often early as late.
-        return sum(self.closing_seconds.values()) + (self.closing_steps + 0.5) * step
+        """The seconds that the closing work should take, and half a step, so that we end as often early as late."""
+        return sum(self.closing_seconds.values()) + 0.5 * self.step_seconds()
 
     def nearly_over(self) -> bool:
         """Whether an extra evaluation or save could make the run late."""
