@@ -130,14 +130,16 @@ def benchmark(
     if not plot.parent.is_dir() or plot.suffix not in (".png", ".svg", ".pdf"):
         raise LmbookError(f"--plot {shown(plot)} cannot be written. Name a .png, .svg or .pdf in a folder that exists.")
     unit = unit or unit_seconds()
-    peak = peak_flops(precision) / 1e9
+    peaks = [peak_flops(precision)]
     rows: list[dict[str, Any]] = []
     for multiple in sorted(budget):
         name = f"B/{1 / multiple:.3g}" if multiple <= 0.5 else f"{multiple:g} B"
         note(f"{name}: {seeds} x {multiple * unit:.1f} s")
         result = race(train, test, multiple * unit, seeds, "--precision", precision)
-        shares = {"peak_gflops": round(peak), "share_of_peak": round(result["gflops"] / peak, 2)}
-        rows.append({"budget": name, "budget_seconds": round(multiple * unit, 1), **result, **shares})
+        rows.append({"budget": name, "budget_seconds": round(multiple * unit, 1), **result})
+        peaks.append(peak_flops(precision))
+    peak = max(peaks) / 1e9
+    rows = [row | {"peak_gflops": round(peak), "share_of_peak": round(row["gflops"] / peak, 2)} for row in rows]
     plot_race(rows).savefig(plot, dpi=120)
     note(f"B is {unit:.1f} s. The plot is in {shown(plot)}.")
     return rows
