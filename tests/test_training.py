@@ -516,11 +516,33 @@ def test_a_gpu_gets_a_precision_that_it_has(monkeypatch, capability, expected):
 def test_with_no_gpu_and_no_native_bf16_the_defaults_still_work(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    monkeypatch.setattr(hardware, "_cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(hardware, "_cpu_has_fast_bf16", lambda: False)
     assert ((chosen := choose_hardware()).device.type, chosen.precision) == ("cpu", "fp32")
     for name in ("cuda", "mps"):
         with pytest.raises(LmbookError, match="--device cpu"):
             choose_hardware(name)
+
+
+@pytest.mark.parametrize("asks_torch", [True, False])
+@pytest.mark.parametrize(
+    ("maker", "flags", "expected"),
+    [
+        ("AMD", ["avx2"], "fp32"),
+        ("AMD", ["avx512_bf16"], "bf16"),
+        ("Intel", ["avx512_bf16"], "fp32"),
+        ("Intel", ["avx512_bf16", "amx_bf16"], "bf16"),
+    ],
+)
+def test_a_cpu_gets_bf16_only_where_that_is_faster(monkeypatch, asks_torch, maker, flags, expected):
+    if asks_torch:
+        found = {"cpu_name": f"{maker} server", "amx_bf16": False} | dict.fromkeys(flags, True)
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
+    else:
+        vendor = {"AMD": "AuthenticAMD", "Intel": "GenuineIntel"}[maker]
+        monkeypatch.delattr(torch.cpu, "get_capabilities")
+        monkeypatch.setattr(hardware, "_read", lambda path: f"vendor_id : {vendor}\nflags : {' '.join(flags)}\n")
+    assert hardware.choose_precision("auto", torch.device("cpu")) == expected
+    assert hardware.choose_precision("bf16", torch.device("cpu")) == "bf16"
 
 
 def test_each_rank_takes_its_own_gpu(monkeypatch):

@@ -92,12 +92,14 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 # %% ../../nbs/30_hardware.ipynb #aedf9a2b
-def _cpu_has_bf16() -> bool:
+def _cpu_has_fast_bf16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
-        features = {name for name, present in torch.cpu.get_capabilities().items() if present}
+        found = torch.cpu.get_capabilities()
+        features, intel = {name for name, present in found.items() if present}, "Intel" in found.get("cpu_name", "")
     else:
         features = set(_read(Path("/proc/cpuinfo")).split())
-    return bool(features & {"avx512_bf16", "amx_bf16"})
+        intel = "GenuineIntel" in features
+    return "amx_bf16" in features or ("avx512_bf16" in features and not intel)
 
 
 def _read(path: Path) -> str:
@@ -113,7 +115,7 @@ def native_precision(device: torch.device) -> str:
             return "bf16" if torch.cuda.is_bf16_supported() else "fp16"
         generation, _ = torch.cuda.get_device_capability(device)
         return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
-    return "bf16" if device.type == "xla" or (device.type == "cpu" and _cpu_has_bf16()) else "fp32"
+    return "bf16" if device.type == "xla" or (device.type == "cpu" and _cpu_has_fast_bf16()) else "fp32"
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -124,7 +126,7 @@ def choose_precision(name: str, device: torch.device) -> str:
     if (device.type, name) == ("xla", "fp16") or (device.type == "cuda" and name == "bf16" != native):
         raise LmbookError(f"{device} cannot train in {name}. Use --precision {native}, or leave the option out.")
     if device.type == "cpu" and name not in ("fp32", native):
-        note(f"This CPU imitates {name}, which is slow. --precision {native} would be faster.")
+        note(f"This CPU is slow in {name}. --precision {native} would be faster.")
     return name
 
 # %% ../../nbs/30_hardware.ipynb #5d3f7adf
