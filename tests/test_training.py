@@ -25,7 +25,7 @@ from lmbook.training import callbacks as callbacks_module
 from lmbook.training import checkpoints, hardware
 from lmbook.training import trainer as trainer_module
 from lmbook.training.hardware import Hardware, choose_hardware
-from lmbook.training.optimizers import make_optimizers
+from lmbook.training.optimizers import DECAY_FLOOR, make_optimizers
 from lmbook.training.run_folder import RunFolder, RunWriter
 from lmbook.training.session import run_session
 from lmbook.training.task import CountingTask
@@ -665,3 +665,14 @@ def test_muon_takes_every_layer_when_the_width_equals_the_vocabulary():
     (optimizer,) = make_optimizers(model, TrainRecipe(optimizer="muon"))
     (muon,) = (group for group in optimizer.param_groups if group["rule"] == "muon")
     assert set(muon["params"]) == {weight for weight in model.layers.parameters() if weight.ndim == 2}
+
+
+def test_strong_decay_shrinks_unused_weights_but_never_into_subnormal_numbers():
+    layer = torch.nn.Linear(8, 8, bias=False)
+    signs = layer.weight.detach().sign()
+    layer.weight.data.copy_(signs)
+    (optimizer,) = make_optimizers(layer, TrainRecipe(optimizer="muon", lr=0.1, weight_decay=5.0))
+    layer.weight.grad = torch.zeros_like(layer.weight)
+    for _ in range(140):  # halving this often would end among the subnormals
+        optimizer.step()
+    torch.testing.assert_close(layer.weight.detach(), signs * DECAY_FLOOR)
