@@ -192,10 +192,21 @@ class _Benchmarks(click.Group):
 
         @_json_flag
         @click.command(cmd_name, help=benchmark.__doc__)
-        def command(as_json: bool, **arguments: Any) -> None:
-            _print_rows(benchmark(**arguments), as_json)
+        @click.option("--record", type=click.Path(dir_okay=False, path_type=Path), help="Add the table to this file.")
+        def command(as_json: bool, record: Path | None, **arguments: Any) -> None:
+            from lmbook.bench import results
 
-        command.params[:0] = map(_parameter, signature(benchmark, eval_str=True).parameters.values())
+            if record:
+                results.open_results(record)
+            rows = benchmark(**arguments)
+            _print_rows(rows, as_json)
+            if record:
+                positional = [arguments.pop(p.name) for p in parameters.values() if p.default is Parameter.empty]
+                flags = {name: value for name, value in arguments.items() if value != parameters[name].default}
+                results.record(record, results.command_of(cmd_name, positional, flags), rows)
+
+        parameters = signature(benchmark, eval_str=True).parameters
+        command.params[:0] = map(_parameter, parameters.values())
         return command
 
 
