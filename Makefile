@@ -66,10 +66,12 @@ quarto:
 		{ echo "This needs Quarto. Install it from quarto.org, or run 'make tools' if you have micromamba."; exit 2; }
 
 # Tests compare our losses with TRL's. It is in no extra, since it needs a newer accelerate than our floor.
+# pip compiles all but an editable package, which would be compiled at every start where Python writes no bytecode.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lmbook needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e ".[dev]" trl
+	$(BIN)/python -m compileall -q lmbook
 	touch $@
 
 $(COLAB_OVERLAY)/installed: tests/colab.txt .venv/installed

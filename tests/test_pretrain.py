@@ -123,10 +123,12 @@ def test_without_a_compiler_training_goes_on_and_the_recipe_says_so(cli, text, m
     assert "gcc" in asked.err and "gcc" not in quiet.err
 
 
-def test_training_imports_neither_transformers_nor_the_compiler(text):
+def test_training_imports_nothing_slow_and_leaves_the_collector_on(text):
+    slow = {"transformers", "torch._dynamo", "sympy", "scipy", "sklearn", "pandas", "matplotlib", "huggingface_hub"}
     script = (
-        f"import sys, lmbook; lmbook.train('{text}', steps=2, layers=1, width=32, device='cpu');"
-        "sys.exit(' '.join({'transformers', 'torch._dynamo'} & set(sys.modules)) or None)"
+        f"import gc, sys, lmbook; lmbook.train('{text}', steps=2, layers=1, width=32, device='cpu');"
+        "assert gc.isenabled() and not gc.get_freeze_count();"
+        f"sys.exit(' '.join({slow} & set(sys.modules)) or None)"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

@@ -6,8 +6,11 @@
 __all__ = ['recipe_for', 'start', 'train', 'finetune', 'seq2seq', 'classify', 'grpo', 'dpo', 'load', 'tokenize', 'inspect']
 
 # %% ../../nbs/source/api/functions.ipynb #4b35bf3e
+import gc
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal
@@ -41,6 +44,21 @@ if TYPE_CHECKING:
 from ..fast.kernels import compile_ahead
 from ..recipe import DpoRecipe
 
+# %% ../../nbs/source/api/functions.ipynb #23de7ed4
+@contextmanager
+def _collector_resting() -> Iterator[None]:
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # there and back files every object as old, without a look at any
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
+
 # %% ../../nbs/source/api/functions.ipynb #794f485a
 def recipe_for(job: str, options: Mapping[str, Any]) -> Recipe:
     """The recipe for `job`, where the `config` option may name our own JSON file or an older tool's."""
@@ -62,7 +80,8 @@ def start(job: str, options: Mapping[str, Any], callbacks: Sequence[Callback], s
     recipe = recipe_for(job, {name: value for name, value in options.items() if name not in held})
     if recipe.kernels is not False and recipe.device in (None, "auto", "cpu") and not any(own):
         compile_ahead(recipe.precision or load_settings().precision)
-    from lmbook.launch.start import run_job  # and with it PyTorch
+    with _collector_resting():
+        from lmbook.launch.start import run_job  # and with it PyTorch
 
     return attend(
         recipe, lambda watchers: run_job(recipe, callbacks=watchers, started=started, own=own, **held), callbacks, own

@@ -84,11 +84,13 @@ def race(train: Path, test: Path, seconds: float, seeds: int, *options: object) 
             flops = last["tokens_per_second"] * flops_per_token(config)
             with quietly():
                 score = score_text(run.model, test)["nats_per_char"]
-        results.append((cost.seconds, score, last["tokens"], flops, cost.peak_bytes))
-    took, scores, tokens, speeds, peaks = zip(*results, strict=True)
+        start = last["seconds"] - last["tokens"] / last["tokens_per_second"]  # the rate counts from the first step
+        results.append((cost.seconds, start, score, last["tokens"], flops, cost.peak_bytes))
+    took, starts, scores, tokens, speeds, peaks = zip(*results, strict=True)
     return {
         "seconds": round(statistics.median(took), 1),
         "worst_miss_seconds": round(max((each - seconds for each in took), key=abs), 1) + 0.0,  # never "-0"
+        "start_seconds": round(statistics.median(starts), 1),
         "nats_per_char": round(statistics.median(scores), 4),
         "spread": round(max(scores) - min(scores), 4),
         "tokens": round(statistics.median(tokens)),
