@@ -6,25 +6,20 @@
 __all__ = ['BASELINE', 'accuracy', 'benchmark']
 
 # %% ../../nbs/source/bench/classify.ipynb #74950c4f
-import json
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .harness import lmbook_command, measure
-from ..files import write_text
-from ..hardware.devices import choose_device, native_precision
-from ..hf.pretrained import download, quietly
-from ..notes import note
+from .harness import race, write_rows
+from ..hf.pretrained import download
 from ..options import LabelOptions
 from ..read.corpus import open_corpus
 from ..read.demo import demo_topics
 from ..read.gathering import gather
 from ..read.labels import text_and_label
 from ..recipe import ClassifyRecipe
-from ..settings import LmbookError, require
+from ..settings import LmbookError
 from ..tasks.label_rows import MODELS
 
 # %% ../../nbs/source/bench/classify.ipynb #1668745a
@@ -35,7 +30,7 @@ import sys
 import torch
 import transformers as hf
 
-data, name, out, epochs, precision = sys.argv[1:]
+_, out, precision, data, name, epochs = sys.argv[1:]
 hf.logging.set_verbosity_error()
 with open(data, encoding="utf-8") as file:
     rows = [json.loads(line) for line in file]
@@ -63,9 +58,8 @@ def accuracy(model: Path, rows: Sequence[tuple[str, ...]]) -> float:
     import transformers
 
     rows = sorted(rows, key=lambda row: len(row[0]))
-    with quietly():
-        pipeline = transformers.pipeline("text-classification", str(model))
-        answers = pipeline([text for text, _ in rows], truncation=True, batch_size=32)
+    pipeline = transformers.pipeline("text-classification", str(model))
+    answers = pipeline([text for text, _ in rows], truncation=True, batch_size=32)
     return sum(answer["label"] == label for answer, (_, label) in zip(answers, rows, strict=True)) / len(rows)
 
 
@@ -83,26 +77,8 @@ def benchmark(
     demo, options = demo_topics(), LabelOptions()
     sides = (train or demo[len(demo) // 4 :], test or demo[: len(demo) // 4])
     lessons, exam = ([*map(text_and_label, gather(open_corpus(side, options), options))] for side in sides)
-    folder, rows = download(model), list[dict[str, Any]]()
-    if time is None:
-        require("accelerate", "bench")
-    with tempfile.TemporaryDirectory() as temporary:
-        data, ours, theirs = (Path(temporary, name) for name in ("train.jsonl", "lmbook", "tuned"))
-        write_text(data, "".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in lessons))
-        budget, precision = ("--time", time) if time else ("--epochs", epochs), native_precision(choose_device())
-        contenders = {
-            "lmbook": (lmbook_command("classify", data, "--model", folder, *budget, "--out", ours), ours / "model")
-        }
-        if time is None:
-            contenders["tuned"] = (
-                [*map(str, [sys.executable, "-c", BASELINE, data, folder, theirs, epochs, precision])],
-                theirs,
-            )
-        for name, (command, result) in contenders.items():
-            note(f"Timing {name}.")
-            seconds, peak_bytes, _ = measure(command)
-            rows.append({
-                "contender": name, "seconds": seconds, "times_lmbook": seconds / rows[0]["seconds"] if rows else 1.0,
-                "accuracy": accuracy(result, exam), "peak_gib": peak_bytes / 2**30,
-            })  # fmt: skip
-    return rows
+    folder, budget = download(model), ("--time", time) if time else ("--epochs", epochs)
+    with tempfile.TemporaryDirectory() as work:
+        data = write_rows(Path(work, "train.jsonl"), ({"text": text, "label": label} for text, label in lessons))
+        job, baselines = ("classify", data, "--model", folder, *budget), () if time else ("tuned",)
+        return race(job, BASELINE, (data, folder, epochs), baselines, lambda _, out: {"accuracy": accuracy(out, exam)})

@@ -6,19 +6,15 @@
 __all__ = ['BASELINE', 'benchmark']
 
 # %% ../../nbs/source/bench/finetune.ipynb #c2ab064b
-import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .harness import lmbook_command, measure, score_text
+from .harness import race, score_text
 from ..files import shown
-from ..hardware.devices import choose_device, native_precision
-from ..hf.pretrained import context_length, download, load_config, load_pretrained_tokenizer, quietly
-from ..notes import note
+from ..hf.pretrained import context_length, download, load_config, load_pretrained_tokenizer
 from ..runs.folder import RunFolder
-from ..settings import LmbookError, require
+from ..settings import LmbookError
 
 # %% ../../nbs/source/bench/finetune.ipynb #95ac7191
 BASELINE = """
@@ -26,8 +22,9 @@ import sys
 import torch
 import transformers as hf
 
-data, name, out, block_size, tuned = *sys.argv[1:4], int(sys.argv[4]), sys.argv[5] == "tuned"
-bf16 = tuned and sys.argv[6] == "bf16"
+recipe, out, precision, data, name, block_size = *sys.argv[1:6], int(sys.argv[6])
+tuned = recipe == "tuned"
+bf16 = tuned and precision == "bf16"
 hf.logging.set_verbosity_error()
 tokenizer = hf.AutoTokenizer.from_pretrained(name)
 ids = tokenizer(open(data, encoding="utf-8").read(), verbose=False)["input_ids"]
@@ -61,8 +58,6 @@ def benchmark(
     text = _read(train, size)
     if not _read(test).strip():
         raise LmbookError(f"{shown(test)} is empty, so there is nothing to score on. Give a text that is not in TRAIN.")
-    if not find_spec("accelerate"):
-        require("accelerate", "bench")
     folder, config = download(model), load_config(model, "causal")
     if config.model_type != "gpt2":
         raise LmbookError(f"The tuned baseline's switches are GPT-2's, and {model} is not one. Choose a model that is.")
@@ -71,27 +66,11 @@ def benchmark(
     if count < 2 * block_size:
         raise LmbookError(f"The text has {count:,} tokens, and the baselines need {2 * block_size:,}. Give more of it.")
 
-    precision = native_precision(choose_device())
-    rows: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as temporary:
-        work = Path(temporary)
-        (data := work / "train.txt").write_bytes(text.encode("utf-8"))
-        for name in ("lmbook", "tuned", "usual"):
-            note(f"Timing {name}.")
-            out = work / name
-            if name == "lmbook":
-                command = lmbook_command("finetune", data, "--model", folder, "--epochs", 1, "--out", out)
-                measured = measure(command, {"LMBOOK_CACHE_DIR": str(work / "cache")})
-                trained, out = RunFolder(out).metrics()[-1]["tokens"], RunFolder(out).model
-            else:
-                measured = measure(
-                    [sys.executable, "-c", BASELINE, data, folder, out, str(block_size), name, precision]
-                )
-                trained = count // block_size * block_size
-            with quietly():
-                score = score_text(out, test)["nats_per_char"]
-            rows.append({
-                "contender": name, "seconds": measured.seconds, "times_lmbook": 1.0, "nats_per_char": score,
-                "token_share": trained / count, "peak_gib": measured.peak_bytes / 2**30,
-            })  # fmt: skip
-    return [row | {"times_lmbook": row["seconds"] / rows[0]["seconds"]} for row in rows]
+    def mark(name: str, out: Path) -> dict[str, float]:
+        trained = RunFolder(out.parent).metrics()[-1]["tokens"] if name == "lmbook" else count - count % block_size
+        return {"nats_per_char": score_text(out, test)["nats_per_char"], "token_share": trained / count}
+
+    with tempfile.TemporaryDirectory() as work:
+        (data := Path(work, "train.txt")).write_bytes(text.encode("utf-8"))
+        job, empty = ("finetune", data, "--model", folder, "--epochs", 1), {"LMBOOK_CACHE_DIR": f"{work}/cache"}
+        return race(job, BASELINE, (data, folder, block_size), ("tuned", "usual"), mark, empty)

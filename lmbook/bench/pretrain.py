@@ -124,6 +124,7 @@ def benchmark(
     precision: Literal["auto", "fp32", "bf16"] = "auto",
     unit: float | None = None,
     plot: Path = Path("speedrun.png"),
+    kernels: bool = True,
 ) -> list[dict[str, Any]]:
     """Quality against time for `lmbook train`. Each --budget is a multiple of B: measured, or given as --unit."""
     check_texts(train, test)
@@ -137,7 +138,7 @@ def benchmark(
     for multiple in sorted(budget):
         name = f"B/{1 / multiple:.3g}" if multiple <= 0.5 else f"{multiple:g} B"
         note(f"{name}: {seeds} x {multiple * unit:.1f} s")
-        result = race(train, test, multiple * unit, seeds, "--precision", precision)
+        result = race(train, test, multiple * unit, seeds, "--precision", precision, *["--no-kernels"] * (not kernels))
         rows.append({"budget": name, "budget_seconds": round(multiple * unit, 1), **result})
         peaks.append(peak_flops(precision))
     peak = max(peaks) / 1e9

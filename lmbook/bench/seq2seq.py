@@ -6,22 +6,16 @@
 __all__ = ['BASELINE', 'targets_back', 'benchmark']
 
 # %% ../../nbs/source/bench/seq2seq.ipynb #2fb45c22
-import json
-import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .harness import lmbook_command, measure, score_pairs
+from .harness import race, score_pairs, write_rows
 from ..data.pairs import Pair, read_pairs
-from ..files import write_text
-from ..hardware.devices import choose_device, native_precision
-from ..hf.pretrained import download, load_config, quietly
-from ..notes import note
+from ..hf.pretrained import download, load_config
 from ..read.gathering import gather_for
 from ..recipe import Seq2SeqRecipe
-from ..settings import LmbookError, require
+from ..settings import LmbookError
 
 # %% ../../nbs/source/bench/seq2seq.ipynb #526f092f
 BASELINE = """
@@ -30,8 +24,9 @@ import sys
 import torch
 import transformers as hf
 
-data, name, out, tuned = *sys.argv[1:4], sys.argv[4] == "tuned"
-bf16 = tuned and sys.argv[5] == "bf16"
+recipe, out, precision, data, name = sys.argv[1:]
+tuned = recipe == "tuned"
+bf16 = tuned and precision == "bf16"
 hf.logging.set_verbosity_error()
 tokenizer = hf.AutoTokenizer.from_pretrained(name)
 model = hf.AutoModelForSeq2SeqLM.from_pretrained(name, **({"dropout_rate": 0.0} if tuned else {}))
@@ -58,11 +53,6 @@ def targets_back(model: Path, pairs: list[Pair]) -> float:
     returned = tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return sum(back == target for back, target in zip(returned, targets, strict=True)) / len(targets)
 
-# %% ../../nbs/source/bench/seq2seq.ipynb #9f7a3d37
-def _write_pairs(path: Path, pairs: list[Pair]) -> Path:
-    write_text(path, "".join(json.dumps(pair._asdict()) + "\n" for pair in pairs))
-    return path
-
 # %% ../../nbs/source/bench/seq2seq.ipynb #069a0838
 def benchmark(
     train: Path,
@@ -79,29 +69,18 @@ def benchmark(
     everything, questions, folder = read_pairs(train), read_pairs(test)[:limit], download(model)
     if load_config(model, "seq2seq").model_type != "t5" and time is None:
         raise LmbookError(f"The baselines' settings are T5's, and {model} is not one. Choose a model that is.")
-    if time is None and not find_spec("accelerate"):
-        require("accelerate", "bench")
-    precision = native_precision(choose_device())
-    lessons = everything if time else everything[:pairs]
+    lessons, budget = (everything, ("--time", time)) if time else (everything[:pairs], ("--epochs", 1))
+    with tempfile.TemporaryDirectory() as work:
+        data = write_rows(Path(work, "train.jsonl"), map(Pair._asdict, lessons))
+        exam = write_rows(Path(work, "test.jsonl"), map(Pair._asdict, questions))
+        kept = len(gather_for(Seq2SeqRecipe(data=(str(data),)), pairs_only=True).train) / len(lessons)
 
-    rows: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as temporary:
-        work = Path(temporary)
-        data, exam = _write_pairs(work / "train.jsonl", lessons), _write_pairs(work / "test.jsonl", questions)
-        for name in ["lmbook"] if time else ["lmbook", "tuned", "usual"]:
-            note(f"Timing {name}.")
-            out, trained = work / name, len(lessons)
-            if name == "lmbook":
-                budget = ("--time", time) if time else ("--epochs", 1)
-                measured = measure(lmbook_command("seq2seq", data, "--model", folder, *budget, "--out", out))
-                out, trained = out / "model", len(gather_for(Seq2SeqRecipe(data=(str(data),)), pairs_only=True).train)
-            else:
-                measured = measure([sys.executable, "-c", BASELINE, data, folder, out, name, precision])
-            with quietly():
-                marks, ceiling = score_pairs(out, exam, limit), targets_back(out, everything)
-            rows.append({
-                "contender": name, "seconds": measured.seconds, "times_lmbook": 1.0,
-                "exact_match": marks["exact_match"], "chrf": marks["chrf"], "targets_back": ceiling,
-                "pair_share": trained / len(lessons), "peak_gib": measured.peak_bytes / 2**30,
-            })  # fmt: skip
-    return [row | {"times_lmbook": row["seconds"] / rows[0]["seconds"]} for row in rows]
+        def mark(name: str, out: Path) -> dict[str, float]:
+            marks = score_pairs(out, exam, limit)
+            return {
+                "exact_match": marks["exact_match"], "chrf": marks["chrf"],
+                "targets_back": targets_back(out, everything), "pair_share": kept if name == "lmbook" else 1.0,
+            }  # fmt: skip
+
+        job = "seq2seq", data, "--model", folder, *budget
+        return race(job, BASELINE, (data, folder), () if time else ("tuned", "usual"), mark)

@@ -157,6 +157,7 @@ BENCHMARKS = (
     "saving",
     "generate",
     "finetune",
+    "chat",
     "memory",
     "seq2seq",
     "classify",
