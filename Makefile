@@ -14,7 +14,7 @@ QUICK := $(patsubst %,tests/test_%.py,book cli kernels pretrain finetune seq2seq
 # `make lowest` adds these, for the libraries that the quick tests do not reach.
 RANGES := $(patsubst %,tests/test_%.py,reading layouts hub_datasets gguf server platforms recent_models)
 
-.PHONY: demo test check lint style lab export outputs docs readme tools quarto xla lowest
+.PHONY: demo test check lint style lab export outputs docs figures readme tools quarto xla lowest
 
 demo: .venv/installed ## Train on the built-in text for a minute, and print samples
 	run=$$($(BIN)/lmbook train --time 60s) && $(BIN)/lmbook generate "$$run" --prompt "The" -n 3 --max-tokens 80
@@ -49,6 +49,10 @@ export: .venv/installed ## Format the notebooks, and write lmbook/ from them
 
 outputs: export ## Run notebooks and store their outputs: all, or CHAPTERS="05_gpt source/read/corpus"
 	$(BIN)/python tests/book.py --full $(CHAPTERS)
+
+figures: .venv/installed ## Write the benchmarks page and the README's table from nbs/reference/benchmarks.json
+	$(BIN)/python tools/figures.py
+	$(MAKE) readme
 
 readme: quarto .venv/installed ## Write README.md from nbs/index.ipynb
 	$(NBDEV)-readme

@@ -4,6 +4,7 @@ import json
 import math
 import runpy
 
+import figures
 import pytest
 from tiny_models import chat_folder, encoder_folder
 
@@ -29,7 +30,10 @@ def bench(cli, monkeypatch):
         result = cli("bench", *arguments, "--record", "results.json")
         assert result.code == 0, result.err
         with open("results.json", encoding="utf-8") as file:
-            [table] = json.load(file)["tables"].values()
+            [(command, table)] = json.load(file)["tables"].items()
+        drawn = figures.drawn(figures.SECTIONS[arguments[0]], table["rows"])
+        assert len(drawn.splitlines()) == 1 + len(table["rows"][0]), "the page would leave out a figure"
+        assert all("3.0×" in line[2] for line in figures.highlights(figures.Table(command, table["rows"])))
         assert [(row["times_lmbook"], row["peak_gib"]) for row in table["rows"]] == [(1, 1), (3, 1)]
         return {row["contender"]: row for row in table["rows"]}
 
