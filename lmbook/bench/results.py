@@ -24,7 +24,8 @@ def this_machine() -> dict[str, Any]:
     from lmbook.hardware.devices import choose_device, native_precision
     from lmbook.hardware.machine import usable_cores
 
-    device, found = choose_device(), getattr(torch.cpu, "get_capabilities", dict)()
+    device = choose_device()
+    found: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "processor": found.get("cpu_name") or platform.processor(),
