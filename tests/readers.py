@@ -43,9 +43,9 @@ def check_reader(reader, model, steps=14, tolerance=2e-4):
                 left.append(rows.pop(key))
 
 
-def rounded(model):
+def rounded(model, kernels=True):
     """`model` in int8, and a copy that holds the same numbers as floats."""
-    plain, small = copy.deepcopy(model), to_int8(model)
+    plain, small = copy.deepcopy(model), to_int8(model, kernels)
     for weight, other in zip(plain.parameters(), small.parameters(), strict=True):
         if isinstance(other, Int8Weight):
             assert 0 < (other.floats() - weight).norm() < 0.01 * weight.norm()

@@ -28,6 +28,25 @@ def test_our_gpt_in_pytorch_gives_the_plain_logits(style, memory):
     check_reader(GPTReader(model := ours(style), memory), model)
 
 
+@pytest.mark.parametrize("make", [ours, lambda: stock("qwen3")])
+def test_a_model_that_has_written_in_pytorch_is_unchanged_and_can_train(make):
+    model, ids = make().requires_grad_(), torch.tensor([[1, 2, 3]])
+    before = [(name, dict(vars(part))) for name, part in model.named_modules()]
+    reader = make_reader(model, kernels=False)
+    assert reader.stand_in is not None and len(reader({0: [1, 2]})) == len(reader({0: [1, 2, 3]})) == 1
+    assert before == [(name, vars(part)) for name, part in model.named_modules()]
+    getattr(output := model(ids), "logits", output).sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
+def test_one_row_of_a_wide_model_is_multiplied_in_blocks_and_equals_stock(monkeypatch):
+    model, row, calls, bmm = stock("llama", intermediate_size=1600), [5, 6, 7], [], torch.bmm
+    monkeypatch.setattr(torch, "bmm", lambda *both: calls.append(1) or bmm(*both))
+    (reader := make_reader(model, kernels=False))({0: row[:-1]})
+    torch.testing.assert_close(reader({0: row}), plain_logits(model, [row]), atol=2e-4, rtol=0)
+    assert len(calls) == 6
+
+
 OTHERS = {
     "gpt_neox": (StockReader, {}),
     "gemma2": (StockReader, {"sliding_window": 7}),

@@ -58,6 +58,17 @@ def test_floats_and_bytes_give_the_plain_logits(name):
     np.testing.assert_allclose(plain_logits(small, [rows]), plain_logits(plain, [rows]), atol=3e-3)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_so_do_they_without_the_kernels(name, monkeypatch):
+    reader = make_reader(model := MODELS[name](), kernels=False)
+    assert reader.stand_in is not None
+    check_reader(reader, model, steps=8)
+    small, plain = rounded(model, kernels=False)
+    monkeypatch.setattr(int8, "FEW_ROWS", 0)  # as on Windows; otherwise a few rows are rounded to bf16
+    monkeypatch.setattr(Int8Weight, "floats", None)  # no whole matrix turns back into floats
+    check_reader(make_reader(small, kernels=False), plain, steps=3)
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("frozen", [torch.float32, torch.bfloat16])
 def test_a_model_in_training_is_read_with_its_adapters_unmerged(tied, frozen):
@@ -68,6 +79,7 @@ def test_a_model_in_training_is_read_with_its_adapters_unmerged(tied, frozen):
     assert abs(in_c(model)(rows) - before).max() > 0.01
     plain = copy.deepcopy(model).float()
     check_reader(in_c(model), plain, steps=4, tolerance=2e-4 if frozen == torch.float32 else 0.05)
+    check_reader(make_reader(plain, kernels=False), plain, steps=2)
     with model.disable_adapter(), plain.disable_adapter():
         check_reader(in_c(model), plain, steps=2, tolerance=2e-4)
 
@@ -108,7 +120,7 @@ UNKNOWN = {
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_what_the_c_does_not_know_takes_transformers(name):
     reader = make_reader(model := UNKNOWN[name]())
-    assert type(reader) is StockReader
+    assert type(reader) is StockReader and reader.stand_in is None
     check_reader(reader, model, steps=2)
 
 
@@ -133,18 +145,20 @@ def test_the_largest_sums_of_bytes_do_not_overflow():
 
 @pytest.mark.parametrize("quantize", [lambda model: model, to_int8])
 @pytest.mark.parametrize("name", ["layers.0.attention.k_norm.weight", "layers.1.mlp.up.weight"])
-def test_a_nan_is_not_swallowed(quantize, name):
+@pytest.mark.parametrize("reader_of", [in_c, GPTReader])
+def test_a_nan_is_not_swallowed(quantize, name, reader_of):
     (model := ours()).get_parameter(name).view(-1)[5] = torch.nan
-    reader = in_c(quantize(model))
+    reader = reader_of(quantize(model))
     with pytest.raises(LmbookError, match="not numbers"):
         reader.choose(reader({0: [1, 2, 3]})[0], [], Sampling(), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("size", [1, 7, 400, 49_153])
-def test_a_draw_in_c_is_the_plain_draw(size, monkeypatch):
-    reader, logits = in_c(ours()), np.random.default_rng(size).normal(0, 4, size).astype(np.float32)
+@pytest.mark.parametrize("reader_of", [in_c, GPTReader])
+def test_a_quick_draw_is_the_plain_draw(size, reader_of, monkeypatch):
+    reader, logits = reader_of(ours()), np.random.default_rng(size).normal(0, 4, size).astype(np.float32)
     logits[1::3] = -np.inf
-    monkeypatch.setattr(native, "choose", None)
+    monkeypatch.setattr("lmbook.infer.readers.choose", None)
     for seed in range(100):
         sampling = Sampling(temperature=[None, 0.01, 1.5][seed % 3])
         drawn = [each(logits, [], sampling, np.random.default_rng(seed)) for each in (reader.choose, choose)]

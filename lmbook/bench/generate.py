@@ -57,7 +57,7 @@ def llama_rate(programs: Path, file: Path, threads: int, rows: int, prompt: int,
     raise LmbookError(f"{program} printed no result, so there is no figure. Try another build of llama.cpp.")
 
 # %% ../../nbs/source/bench/generate.ipynb #2488f31c
-def beside_stock(model: Any, tokens: int) -> dict[str, Any]:
+def beside_stock(model: Any, tokens: int, how: str = "fp32") -> dict[str, Any]:
     """Greedy tokens per second for one row, prompt included, and whether the tokens are the same."""
     import torch
 
@@ -82,7 +82,7 @@ def beside_stock(model: Any, tokens: int) -> dict[str, Any]:
         return tokens / (time.perf_counter() - began)
 
     return {
-        "work": f"1 row, {tokens} tokens, fp32",
+        "work": f"1 row, {tokens} tokens, {how}",
         "against": "transformers",
         **race(ours, theirs, 1),
         "same_text": found[0] == found[1],
@@ -96,6 +96,8 @@ def compare(
     import torch
 
     from lmbook.exchange.gguf import export_gguf
+    from lmbook.infer.engine import make_reader
+    from lmbook.infer.int8 import to_int8
     from lmbook.infer.writer import OpenModel
     from lmbook.judge.text import score_text
 
@@ -118,6 +120,13 @@ def compare(
         {"work": "perplexity, int8", "against": "fp32", "lmbook": rounded, "baseline": exact, "ratio": rounded / exact}
     )
     size = sum(weight.numel() for weight in full.model.parameters())
+
+    full.reader = make_reader(full.model, kernels=False)  # from here on, as on a machine with no compiler
+    table.append(beside_stock(full, max(1, tokens // 2), "fp32, no kernels"))
+    full.reader = make_reader(to_int8(full.model, kernels=False), kernels=False)
+    work = 1, 1, min(max(1, tokens // 2), small.context - 1)
+    rates = race(partial(engine_rate, full, *work), partial(engine_rate, small, *work), repeats)
+    table.append({"work": f"1 row, {work[2]} tokens, int8, no kernels", "against": "the kernels", **rates})
     return [{"model": label, "parameters": size, "threads": threads, **row} for row in table]
 
 
@@ -129,7 +138,7 @@ def benchmark(
     tokens: int = 128,
     repeats: int = 3,
 ) -> list[dict[str, Any]]:
-    """Tokens per second on the CPU beside llama.cpp and transformers, and perplexity with --quantize int8.
+    """Tokens per second on the CPU beside llama.cpp and transformers, also with no kernels, and int8's perplexity.
 
     --llama is the folder of llama-bench and llama-batched-bench, if they are not on the PATH. The small model is
     --model, or else what `lmbook train --time 3m` makes of --text (or the demo text), stopped early since only its

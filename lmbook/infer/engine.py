@@ -20,7 +20,7 @@ from torch import nn
 from ..hf.pretrained import context_length
 from .decoding import plain_logits
 from .generate import EMPTY_THOUGHT, TextStream, Written, agreeing, prompt_ids, spellings, window, written
-from .native import NativeReader, native_reader
+from .native import native_reader
 from .readers import MEMORY, CachingReader, GPTReader, Reader, SoloReader, StockReader
 from .sampling import choose, top_k
 from ..model.gpt import GPT
@@ -83,7 +83,7 @@ class Engine:
     ) -> None:
         self.reader, self.tokenizer, self.context, self.ends, self.begin_id = reader, tokenizer, context, ends, begin_id
         self.vocab_size = tokenizer.get_vocab_size()  # a model may have spare rows, which spell nothing
-        self.choose = reader.choose if isinstance(reader, NativeReader) else choose
+        self.choose = reader.choose if isinstance(reader, CachingReader) else choose
         self.rows: OrderedDict[Row, None] = OrderedDict()
 
     def __len__(self) -> int:

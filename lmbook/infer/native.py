@@ -8,7 +8,6 @@ __all__ = ['PAGE', 'NativeReader', 'native_reader']
 # %% ../../nbs/source/infer/native.ipynb #a581d9f6
 import ctypes
 from array import array
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +18,9 @@ from ..fast.kernels import load_kernels
 from ..hf.llama import Projection, Unknown, expect, projection, read_llama
 from .int8 import PANEL, Int8Weight, Matrix
 from .readers import MEMORY, CachingReader, Past
-from .sampling import choose
 from ..model.attention import rotary_angles
 from ..model.gpt import GPT
 from ..model.parts import changed_parts
-from ..options import DEFAULT_TEMPERATURE, Sampling
 
 # %% ../../nbs/source/infer/native.ipynb #e251683c
 def _fields(*groups: tuple[str, Any]) -> tuple[tuple[str, Any], ...]:
@@ -171,10 +168,10 @@ class NativeReader(CachingReader):
         model.rank, model.rounds = parts.rank, parts.rounds
         self.model, self.parts, self.vocab_size = model, parts, model.embedding.rows
         self.positions = model.positions.rows or 2**31
-        self.decode, self.draw = kernels.decode, kernels.draw
+        self.decode, self.draw_in_c = kernels.decode, kernels.draw
         self.decode.argtypes = ctypes.POINTER(_Model), ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
-        self.draw.argtypes = ctypes.c_void_p, ctypes.c_long, ctypes.c_double, ctypes.c_double
-        self.draw.restype = ctypes.c_long
+        self.draw_in_c.argtypes = ctypes.c_void_p, ctypes.c_long, ctypes.c_double, ctypes.c_double
+        self.draw_in_c.restype = ctypes.c_long
 
     def branch(self, past: Past, length: int) -> Past:
         pages = past.data[0][: -(-length // PAGE)] if length else []
@@ -208,14 +205,8 @@ class NativeReader(CachingReader):
             past.ids += row[len(past.ids) :]
         return logits
 
-    def choose(self, logits: np.ndarray, seen: Sequence[int], sampling: Sampling, random: np.random.Generator) -> int:
-        """What the plain `choose` gives. The usual draw, from all tokens, is done in C."""
-        usual = sampling.top_p == sampling.repetition_penalty == 1 and not (sampling.top_k or sampling.min_p)
-        if usual and sampling.temperature != 0:
-            scores, temperature = np.ascontiguousarray(logits, np.float32), sampling.temperature or DEFAULT_TEMPERATURE
-            if (token := self.draw(scores.ctypes.data, len(scores), temperature, random.random())) >= 0:
-                return token
-        return choose(logits, seen, sampling, random)
+    def draw(self, scores: np.ndarray, temperature: float, share: float) -> int:
+        return self.draw_in_c(scores.ctypes.data, len(scores), temperature, share)
 
 
 def native_reader(model: Any, memory: int = MEMORY) -> NativeReader | None:

@@ -6,6 +6,7 @@
 __all__ = ['Reader', 'MEMORY', 'Past', 'CachingReader', 'PaddedReader', 'GPTReader', 'unwrapped', 'StockReader', 'SoloReader']
 
 # %% ../../nbs/source/infer/readers.ipynb #2b25d6c1
+import functools
 import inspect
 import threading
 from abc import ABC, abstractmethod
@@ -19,7 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .decoding import shared_length
+from .sampling import choose
+from .shortcuts import stand_in
 from ..model.cache import KeyValueCache
+from ..options import DEFAULT_TEMPERATURE, Sampling
 
 # %% ../../nbs/source/infer/readers.ipynb #e7d09b5f
 Reader = Callable[[dict[Any, list[int]]], np.ndarray]
@@ -64,6 +68,21 @@ class CachingReader(ABC):
             self.tokens_read += sum(len(row) - len(past.ids) for row, past in zip(ids, taken.values(), strict=True))
             return self.read(list(taken.values()), ids)
 
+    def choose(self, logits: np.ndarray, seen: Sequence[int], sampling: Sampling, random: np.random.Generator) -> int:
+        """What the plain `choose` gives. The usual draw, from all tokens, takes a shorter way."""
+        usual = sampling.top_p == sampling.repetition_penalty == 1 and not (sampling.top_k or sampling.min_p)
+        if usual and sampling.temperature != 0:
+            scores, temperature = np.ascontiguousarray(logits, np.float32), sampling.temperature or DEFAULT_TEMPERATURE
+            if (token := self.draw(scores, temperature, random.random())) >= 0:
+                return token
+        return choose(logits, seen, sampling, random)
+
+    def draw(self, scores: np.ndarray, temperature: float, share: float) -> int:
+        """The token that lies `share` of the way along the probabilities, or -1 if they are not numbers."""
+        with np.errstate(all="ignore"):
+            line = np.exp((scores - scores.max()) / temperature).cumsum(dtype=np.float64)
+        return int(line.searchsorted(share * line[-1], side="right")) if line[-1] > 0 else -1
+
     def _admit(self, rows: dict[Any, list[int]]) -> dict[Any, Past]:
         taken: dict[Any, Past] = {}
         joining: list[list[int]] = []
@@ -102,7 +121,8 @@ class PaddedReader(CachingReader):
 
     def __init__(self, model: Any, token_bytes: int, memory: int) -> None:
         super().__init__(token_bytes, memory)
-        self.model, self.device = model, next(model.parameters()).device
+        self.stand_in, self.device = stand_in(model), next(model.parameters()).device
+        self.model = self.stand_in or model
         self.batch: list[Past] = []
         self.cache: Any = None
 
@@ -121,7 +141,6 @@ class PaddedReader(CachingReader):
         own = [tensor[row : row + 1, :, start : start + length].clone() for tensor in tensors]
         return Past(past.ids[:length], (own, 0, 0))
 
-    @torch.no_grad()
     def read(self, pasts: list[Past], rows: list[list[int]]) -> np.ndarray:
         unread = [len(row) - len(past.ids) for past, row in zip(pasts, rows, strict=True)]
         groups: list[list[int]] = [[]]
@@ -130,7 +149,9 @@ class PaddedReader(CachingReader):
             if group and (unread[place] > 2 * unread[group[0]] - 1 or unread[place] * len(group) > 4096):
                 groups.append([])
             groups[-1].append(place)
-        parts = [self._advance([pasts[n] for n in group], [rows[n] for n in group]) for group in groups]
+        # Inference mode is quicker, but a tensor that an unknown model kept from it would stop that model's training.
+        with torch.inference_mode() if self.stand_in else torch.no_grad():
+            parts = [self._advance([pasts[n] for n in group], [rows[n] for n in group]) for group in groups]
         return parts[0] if groups == [sorted(groups[0])] else np.concatenate(parts)[np.argsort(np.concatenate(groups))]
 
     def _advance(self, pasts: list[Past], rows: list[list[int]]) -> np.ndarray:
@@ -208,12 +229,31 @@ def _stock_call(model: Any) -> Callable[..., Any]:
     return call
 
 
+@functools.cache
+def _roomy_layer() -> type:
+    from transformers import DynamicLayer
+
+    class RoomyLayer(DynamicLayer):
+        """Keeps room to spare, where the stock layer copies all its keys and values for each token."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.room = KeyValueCache()
+
+        def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+            self.keys, self.values = both = self.room.extend(None, k, v)
+            self.room.length, self.device, self.is_initialized = self.keys.shape[2], k.device, True
+            return both
+
+    return RoomyLayer
+
+
 class StockReader(PaddedReader):
     """A reader for a `transformers` model that keeps nothing but keys and values."""
 
     def __init__(self, model: Any, memory: int = MEMORY) -> None:
         super().__init__(model, _token_bytes(model.config), memory)
-        self.call = _stock_call(model)
+        self.call = _stock_call(self.model)
 
     @staticmethod
     def suits(model: Any) -> bool:
@@ -230,7 +270,12 @@ class StockReader(PaddedReader):
     def open(self, tensors: list[Tensor], padding: Tensor) -> Any:
         from transformers import DynamicCache
 
-        return DynamicCache(zip(tensors[::2], tensors[1::2], strict=True))
+        cache = DynamicCache()
+        if self.stand_in:
+            cache.layer_class_to_replicate = _roomy_layer()
+        for layer, (k, v) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+            cache.update(k, v, layer)
+        return cache
 
     def run(self, ids: Tensor, padding: Tensor) -> tuple[Tensor, list[Tensor]]:
         length = self.cache.get_seq_length() + ids.shape[1]

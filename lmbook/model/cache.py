@@ -7,7 +7,7 @@ __all__ = ['KeyValueCache']
 
 # %% ../../nbs/source/model/cache.ipynb #aed87896
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # %% ../../nbs/source/model/cache.ipynb #c3406e7f
 class KeyValueCache:
@@ -16,9 +16,9 @@ class KeyValueCache:
     def __init__(self, padding: Tensor | None = None) -> None:
         self.padding = padding
         self.length = 0  # the model moves this on, once all its layers have seen the new tokens
-        self.layers: dict[nn.Module, Tensor] = {}
+        self.layers: dict[object, Tensor] = {}
 
-    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def extend(self, layer: object, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store one layer's new keys and values, and return all that it has stored."""
         batch, heads, new, head_width = k.shape
         old = self.layers.get(layer)
@@ -26,8 +26,9 @@ class KeyValueCache:
             self.layers[layer] = v.new_empty(2, batch, heads, (self.length + new) * 5 // 4 + 8, head_width)
             if old is not None:
                 self.layers[layer][:, :, :, : self.length] = old[:, :, :, : self.length]
-        keys, values = self.layers[layer][:, :, :, : self.length + new]
-        keys[:, :, self.length :], values[:, :, self.length :] = k, v
+        keys, values = self.layers[layer].narrow(3, 0, self.length + new).unbind()
+        keys.narrow(2, self.length, new).copy_(k)
+        values.narrow(2, self.length, new).copy_(v)
         return keys, values
 
     def positions(self, new: int, device: torch.device) -> Tensor:
