@@ -85,6 +85,22 @@ def cli(capsys):
     return call
 
 
+@pytest.fixture
+def ran(monkeypatch):
+    """The names of the kernels for training that have been called."""
+    from lmbook.fast import head, kernels, llama, products, speed
+
+    names = set()
+
+    def call(kernel, *arguments):
+        names.add(kernel.__name__)
+        kernels.call(kernel, *arguments)
+
+    for module in (speed, llama, head, products):
+        monkeypatch.setattr(module, "call", call)
+    return names
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

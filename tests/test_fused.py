@@ -21,7 +21,7 @@ from lmbook.hf.lora import add_lora, widen
 from lmbook.hf.tree import FREE_PAR, with_trees
 from lmbook.infer.scorer import logprobs_of
 
-pytestmark = pytest.mark.skipif(kernels.compiler() is None, reason="the kernels need gcc on Linux")
+pytestmark = pytest.mark.skipif(kernels.compiler() is None, reason="the kernels need gcc or clang")
 
 FUSED = SHAPE | {"vocab_size": 51, "head_dim": 32, "max_position_embeddings": 512}
 LAYERS = {"add_norm", "attend", "swiglu", "add_norm_back", "attend_back", "swiglu_back"}
@@ -37,25 +37,11 @@ DESIGNS = [
 ]
 
 
-@pytest.fixture
-def ran(monkeypatch):
-    """The names of the kernels that have been called."""
-    names = set()
-
-    def call(kernel, *arguments):
-        names.add(kernel.__name__)
-        kernels.call(kernel, *arguments)
-
-    for module in (llama, head, products):
-        monkeypatch.setattr(module, "call", call)
-    return names
-
-
 @pytest.fixture(scope="module")
 def bf16_kernels():
     """The native build, or on a processor without bf16 the same source with those instructions spelt out."""
-    command = [kernels.compiler(), "-march=native", "-fopenmp"]
-    return kernels.load_kernels(True) or kernels.compile_kernels(command, True, even_if_slow=True)
+    command = kernels.native_command(kernels.compiler())
+    return kernels.load_kernels(True) or kernels.with_threads(kernels.compile_kernels(command, True, even_if_slow=True))
 
 
 def model_of(design, lora=False, **settings):

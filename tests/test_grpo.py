@@ -15,6 +15,7 @@ from tiny_models import chat_folder, stock_folder
 import lmbook
 from lmbook import LmbookError
 from lmbook.batches import IGNORE
+from lmbook.fast.kernels import compiler
 from lmbook.hardware.devices import Hardware
 from lmbook.hf.tree import with_trees
 from lmbook.infer import engine
@@ -160,7 +161,7 @@ def test_a_group_reads_its_prompt_once_and_alike_answers_once(model, files, monk
     prompt, answers = own.prompts.train.ids(batch["places"][0]), batch["targets"][0].tolist()
     beginnings = {tuple(row[:end]) for row in answers for end in range(1, 5) if row[end] != IGNORE}
     assert readers[0].tokens_read == len(prompt) + len(beginnings) and 4 < len(beginnings) < 8 * 4
-    assert isinstance(readers[0], NativeReader) == (kernels and bool(shutil.which("gcc")))
+    assert isinstance(readers[0], NativeReader) == (kernels and bool(compiler()))
 
     sampling = lmbook.options.Sampling(max_tokens=5, temperature=0.3, seed=int(batch["seeds"][0]))
     for number in (0, 7):  # each is what it would have been alone

@@ -1,32 +1,36 @@
-"""The native kernels: equal to the plain model in every build, and safe to keep in a cache."""
+"""The native kernels: equal to the plain model, built by either compiler, and safe to keep in a cache."""
 
 import ctypes
+import ctypes.util
+import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 from book import ROOT
-from readers import check_reader, ours, rounded
+from readers import check_reader, ours
 from safetensors.torch import load_file
 
 import lmbook
 from lmbook.fast import kernels, speed
-from lmbook.fast.kernels import FLAGS, SOURCES, compile_kernels, compiler, load_kernels
+from lmbook.fast.kernels import SOURCES, compile_kernels, compiler, load_kernels, native_command, with_threads
 from lmbook.fast.speed import fast_loss
 from lmbook.hardware.devices import Hardware
-from lmbook.infer import int8, native
+from lmbook.infer import native
 from lmbook.infer.engine import make_reader
 from lmbook.launch import doctor
 from lmbook.model.gpt import GPT, GPTConfig
 from lmbook.read.demo import demo_prose
 
 IN_CI = os.environ.get("CI") == "true"
-pytestmark = pytest.mark.skipif(compiler() is None and not IN_CI, reason="the kernels need gcc on Linux")
+pytestmark = pytest.mark.skipif(compiler() is None and not IN_CI, reason="the kernels need gcc or clang")
 
 FORWARD = {"add_norm", "attend", "swiglu", "cross_entropy"}
 BACKWARD = {"add_norm_back", "attend_back", "swiglu_back"}
@@ -50,19 +54,6 @@ def need_instructions(name):
         pytest.skip("this PyTorch cannot list the CPU's instructions")
     if not torch.cpu.get_capabilities().get(name):
         pytest.skip(f"this CPU has no {name}")
-
-
-@pytest.fixture
-def ran(monkeypatch):
-    """The names of the kernels that have been called."""
-    names = set()
-
-    def call(kernel, *arguments):
-        names.add(kernel.__name__)
-        kernels.call(kernel, *arguments)
-
-    monkeypatch.setattr(speed, "call", call)
-    return names
 
 
 def example(rows, length, heads=2, width=64, mlp_width=96, vocab_size=301, tied=True):
@@ -109,8 +100,8 @@ def check_library(plain_outcomes, ran, monkeypatch):
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_loss_and_gradients_equal_the_plain_ones(bf16, check_library):
-    command = [compiler(), "-march=native", "-fopenmp"]  # without bf16's instructions, they are spelt out
-    check_library(load_kernels(bf16) or compile_kernels(command, bf16, even_if_slow=True), bf16)
+    command = native_command(compiler())  # without bf16's instructions, they are spelt out
+    check_library(load_kernels(bf16) or with_threads(compile_kernels(command, bf16, even_if_slow=True)), bf16)
 
 
 def test_a_run_uses_the_kernels_unless_told_not_to_and_learns_the_same(ran):
@@ -155,68 +146,86 @@ def test_the_fast_paths_follow_a_changed_model(part, ran):
     torch.testing.assert_close(torch.tensor(logits), model(inputs)[:, -1], atol=1e-4, rtol=1e-4)
 
 
+def verdicts(device="cpu", precision="fp32"):
+    return [verdict for _, verdict in doctor.describe_kernels(Hardware(torch.device(device), precision))]
+
+
 def test_the_doctor_says_whether_they_are_in_use(monkeypatch):
-    def verdict(device, precision):
-        return doctor.describe_kernels(Hardware(torch.device(device), precision))
-
-    assert verdict("cpu", "fp32").startswith("in use")
-    assert verdict("cuda", "bf16").startswith("not in use")
-    monkeypatch.setattr(doctor, "load_kernels", lambda bf16: None if bf16 else load_kernels(False))
-    assert "--precision fp32" in verdict("cpu", "bf16")
+    for verdict in verdicts():
+        assert re.fullmatch(rf"in use: (gcc|clang) \d+, (AVX|SSE|NEON).*, {torch.get_num_threads()} threads?", verdict)
+    assert all(verdict.startswith("not in use") for verdict in verdicts("cuda", "bf16"))
+    monkeypatch.setattr(doctor, "load_kernels", lambda bf16, decoding=False: None if bf16 else load_kernels(False))
+    training, writing = verdicts(precision="bf16")
+    assert "--precision fp32" in training and writing.startswith("in use")
     monkeypatch.setenv("PATH", "")
-    assert "need gcc" in verdict("cpu", "fp32")
+    for system, remedy in [("Linux", "install gcc"), ("Darwin", "xcode-select --install"), ("Windows", "WSL")]:
+        monkeypatch.setattr(platform, "system", lambda system=system: system)
+        assert all("plain PyTorch" in verdict and remedy in verdict for verdict in verdicts())
 
 
-# Other compilers and other processors.
-
-STRICT = ["-Wall", "-Wextra", "-Werror"]
-X86 = {
-    "sse2": ["-march=x86-64"],
-    "avx2": ["-march=x86-64-v3"],
-    "avx512_f": ["-march=x86-64-v4"],
-    "avx512_bf16": ["-march=x86-64-v4", "-mavx512bf16", "-mavx512vnni"],
-}
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these builds start from an x86 machine")
+# clang, and a Mac. Other processors are in test_kernel_forms.py.
 
 
-def compile_strictly(command, *flags, bf16=False):
-    arguments = [*command, *STRICT, *FLAGS, *flags, f"-DBF16={bf16:d}", "-c", *SOURCES.glob("*.c")]
-    result = subprocess.run(arguments, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize("tools", ["installed", "missing", "removed"])
+def test_a_mac_without_its_tools_is_not_made_to_offer_them(tools, tmp_path, monkeypatch):
+    Path("installed/usr/bin").mkdir(parents=True)
+    answer = "exit 2" if tools == "missing" else f"echo '{tmp_path / tools}'"
+    for name, script in [("xcode-select", answer), ("clang", ": > dialog"), ("gcc", ": > dialog")]:
+        Path(name).write_text(f"#!/bin/sh\n{script}\n", encoding="utf-8")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    assert compiler() == (str(tmp_path / "clang") if tools == "installed" else None) and not Path("dialog").exists()
 
 
-@on_x86
-@pytest.mark.parametrize("instructions", X86)
-@pytest.mark.parametrize("program", ["gcc", "clang"])
-def test_each_x86_form_builds_without_warnings_and_equals_the_plain_path(
-    program, instructions, check_library, capsys, monkeypatch
-):
-    """The build that runs has OpenMP only with gcc, whose library PyTorch shares. The other is left unoptimised."""
-    need(program)
-    command, bf16 = [program, *X86[instructions]], instructions == "avx512_bf16"
-    running, other = ("-fopenmp", "-fno-openmp") if program == "gcc" else ("-fno-openmp", "-fopenmp")
-    compile_strictly(command, other, "-O0", bf16=bf16)
-    library = compile_kernels([*command, running, *STRICT], bf16)
-    decoding = compile_kernels([*command, running, *STRICT], False, decoding=True)
-    assert library and decoding, capsys.readouterr().err
-    need_instructions(instructions)
-    check_library(library, bf16)
-    need_instructions("avx512_vnni" if bf16 else instructions)
-    for module in (int8, native):
-        monkeypatch.setattr(module, "load_kernels", lambda *_, **__: decoding)
-    for model in (ours(width=80, heads=1), ours("classic", width=45, heads=3)):
-        check_reader(native.native_reader(model), model, steps=5)
-        small, plain = rounded(model)
-        check_reader(native.native_reader(small), plain, steps=5, tolerance=3e-3)
+def test_a_machine_with_only_clang_trains_and_writes_with_its_build(check_library, monkeypatch):
+    need("clang")
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if name == "gcc" else which(name))
+    monkeypatch.setattr(kernels, "_compiled", functools.cache(kernels._compiled.__wrapped__))
+    monkeypatch.setattr(kernels, "_native_kernels", functools.cache(kernels._native_kernels.__wrapped__))
+    assert all(verdict.startswith("in use: clang") for verdict in verdicts())
+    check_library(load_kernels(False), False)
+    check_reader(native.native_reader(model := ours()), model, steps=3)
 
 
-@on_x86
-@pytest.mark.parametrize("command", ["aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"])
-def test_the_arm_form_builds_without_warnings(command):
-    need("aarch64-linux-gnu-gcc")  # clang uses its headers
-    need(command.split()[0])
-    compile_strictly(command.split(), "-fopenmp")
-    compile_strictly(command.split(), "-fno-openmp", "-O0")
+LOOP = """
+#pragma omp for schedule({}) nowait
+for (long turn = 0; turn < turns * {step}; turn += {step}) counts[{row} * turns + turn / {step}]++;
+"""
+SCHEDULES = ["static", "static, 1", "static, 4", "dynamic", "dynamic, 4", "guided"]
+
+
+@pytest.fixture
+def loops(tmp_path):
+    """clang's build of a loop under each schedule, after one that notes which thread took each of three turns."""
+    need("clang")
+    shutil.copy(SOURCES / "threads.c", tmp_path)
+    each = "".join(
+        LOOP.format(schedule, row=row, step=step) for row, (schedule, step) in enumerate(product(SCHEDULES, (1, "two")))
+    )
+    Path("loops.c").write_text(
+        "#include <pthread.h>\nvoid loops(long turns, long two, long *counts, pthread_t *threads) {\n"
+        "#pragma omp parallel\n{\n#pragma omp for\n"
+        f"for (long turn = 0; turn < 3; turn++) threads[turn] = pthread_self();{each}}}}}",
+        encoding="utf-8",
+    )
+    return compile_kernels(native_command("clang"), False, tmp_path)
+
+
+def test_clang_takes_every_turn_once_on_as_many_threads_as_pytorch_has(loops, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    for threads, turns in product((1, 3), (0, 1, 2, 7, 1000)):
+        torch.set_num_threads(threads)
+        counts, names = torch.zeros(2 * len(SCHEDULES) * turns + 9, dtype=torch.long), torch.zeros(3, dtype=torch.long)
+        kernels.call(with_threads(loops).loops, turns, 2, counts, names)
+        assert (counts[:-9] == 1).all() and not counts[-9:].any() and len(names.unique()) == threads
+    assert not hasattr(loops, "__kmpc_fork_call") and not hasattr(loops, "GOMP_parallel")  # it brings no OpenMP
+
+
+def test_without_threads_to_share_there_are_no_kernels(loops, monkeypatch):
+    monkeypatch.setattr(torch._C, "__file__", ctypes.util.find_library("m"))
+    assert loops and with_threads(loops) is None
 
 
 def test_the_c_is_formatted():
@@ -229,8 +238,11 @@ def test_the_c_is_formatted():
 # The cache, on a library that is quick to build.
 
 
-@pytest.fixture
-def build(tmp_path, monkeypatch):
+@pytest.fixture(params=["as it is", "without /proc"])
+def build(tmp_path, monkeypatch, request):
+    if request.param == "without /proc":
+        monkeypatch.setattr(kernels, "OPEN_FILES", tmp_path / "missing")
+    Path("cache").mkdir(mode=0o755)
     monkeypatch.setenv("LMBOOK_CACHE_DIR", str(tmp_path / "cache"))
     Path("answer.h").write_text("#define ANSWER 42\n", encoding="utf-8")
     Path("answer.c").write_text('#include "answer.h"\nint answer(void) { return ANSWER; }\n', encoding="utf-8")
@@ -290,7 +302,15 @@ def test_a_library_that_someone_else_could_have_written_is_not_loaded(build, kep
     assert build().answer() == 42 and loaded and doubtful not in loaded
 
 
+@pytest.mark.parametrize("mode", [0o777, 0o1777])
+def test_without_proc_nor_is_one_whose_folder_someone_else_could_swap(build, kept, loaded, mode):
+    Path("cache").chmod(mode)
+    assert build().answer() == 42
+    assert (kept.stat().st_ino in loaded) == (kernels.OPEN_FILES.is_dir() or mode == 0o1777)
+
+
 def test_a_cache_that_cannot_be_written_does_not_stop_the_kernels(build):
+    Path("cache").rmdir()
     Path("cache").touch()  # a file, where a folder should be
     assert build().answer() == 42
 

@@ -24,7 +24,7 @@ from lmbook.infer.sampling import choose
 from lmbook.options import Sampling
 from lmbook.settings import LmbookError
 
-pytestmark = pytest.mark.skipif(compiler() is None, reason="the kernels need gcc on Linux")
+pytestmark = pytest.mark.skipif(compiler() is None, reason="the kernels need gcc or clang")
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 STRETCHED = {"original_max_position_embeddings": 32, "rope_theta": 100.0}

@@ -167,17 +167,17 @@ static void remember(const Work *work, long layer, long token) {
 INLINE void blend_values(int vectors, float *blend, float fade, const float *shares, const float *values, long stride,
                          long first, long last) {
     floats sums[8];
-#pragma GCC unroll 8
+    UNROLLED
     for (int vector = 0; vector < vectors; vector++) {
         sums[vector] = load_floats(blend + vector * LANES) * fade;
     }
     for (long token = first; token <= last; token++) {
-#pragma GCC unroll 8
+        UNROLLED
         for (int vector = 0; vector < vectors; vector++) {
             sums[vector] += shares[token] * load_floats(values + token * stride + vector * LANES);
         }
     }
-#pragma GCC unroll 8
+    UNROLLED
     for (int vector = 0; vector < vectors; vector++) {
         store_floats(blend + vector * LANES, sums[vector]);
     }
@@ -202,21 +202,21 @@ static void look_at_page(const Model *model, long layer, long page, Look *look) 
     long last = least(PAGE - 1, look->end - page * PAGE);
     const float *keys = keys_in(model, look->pages[page], layer, look->kv_head), *values = keys + PAGE * stride;
     floats sums[8], best = all(look->highest);
-#pragma GCC unroll 8
+    UNROLLED
     for (int each = 0; each < 8; each++) {
         sums[each] = all(0);
     }
     for (long at = 0; at < stride; at += SPLIT) {
-#pragma GCC unroll 8
+        UNROLLED
         for (int each = 0; each < 8; each++) {
             sums[each] += look->query[at + each / VECTORS] * load_floats(keys + at * PAGE + each * LANES);
         }
     }
-#pragma GCC unroll 8
+    UNROLLED
     for (int each = VECTORS; each < 8; each++) {
         sums[each % VECTORS] += sums[each];
     }
-#pragma GCC unroll 8
+    UNROLLED
     for (int each = 0; each < VECTORS; each++) {
         integers places = counting_from(each * LANES);
         sums[each] = pick((places >= (int32_t)first) & (places <= (int32_t)last), sums[each], all(IMPOSSIBLE));
@@ -224,7 +224,7 @@ static void look_at_page(const Model *model, long layer, long page, Look *look) 
     }
     float shares[PAGE], highest = largest_lane(best), fade = exponential(all(look->highest - highest))[0];
     floats total = load_floats(look->total) * fade;
-#pragma GCC unroll 8
+    UNROLLED
     for (int each = 0; each < VECTORS; each++) {
         floats share = exponential(sums[each] - highest);
         store_floats(shares + each * LANES, share);

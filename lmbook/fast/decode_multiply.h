@@ -9,6 +9,9 @@
 
 #if defined __aarch64__
 #include <arm_neon.h>
+#define FLOAT_TOKENS 4 // the most tokens in a tile of floats: what the registers hold, or keeps the multipliers busy
+#else
+#define FLOAT_TOKENS (LANES == 16 ? 6 : 3)
 #endif
 
 enum kind {
@@ -18,10 +21,9 @@ enum kind {
 };
 
 enum {
-    PANEL = 32,                         // the rows of a matrix of bytes that lie together
-    BYTE_TOKENS = LANES == 16 ? 8 : 6,  // the most tokens in a tile of bytes,
-    FLOAT_TOKENS = LANES == 16 ? 6 : 3, // and in a tile of floats,
-    FLOAT_ROWS = 4,                     // which takes this many rows of weights
+    PANEL = 32,                        // the rows of a matrix of bytes that lie together
+    BYTE_TOKENS = LANES == 16 ? 8 : 6, // the most tokens in a tile of bytes
+    FLOAT_ROWS = 4,                    // the rows of weights in a tile of floats
 };
 
 // Floats and bf16 lie row by row. Bytes lie as (rows / PANEL, depth / 2, PANEL, 2), filled up with zeros, and each row
@@ -107,6 +109,24 @@ INLINE floats load_spread(const Matrix *matrix, const float *values, long at) {
     return some;
 }
 
+#if defined __ARM_FEATURE_DOTPROD
+#define LARGEST_WHOLE (127 * 256 + 127)
+
+// Write the lower halves of the lanes. This processor multiplies bytes by bytes, so each is split into 256 * high +
+// low, and the four low bytes go before the four high ones.
+INLINE void store_wholes(int16_t *to, integers wholes) {
+    int16x4_t four = vmovn_s32((int32x4_t)wholes);
+    vst1_s8((int8_t *)to, vmovn_s16(vcombine_s16(four, vrshr_n_s16(four, 8))));
+}
+#else
+#define LARGEST_WHOLE 32767
+
+// Write the lower halves of the lanes.
+INLINE void store_wholes(int16_t *to, integers wholes) {
+    *(shorts *)to = __builtin_convertvector(wholes, shorts);
+}
+#endif
+
 // Round one token's values to 16 bits, for `matrix` or for any of its depth if it has no spreads. Eight would be
 // quicker on some processors, but a token has a few huge values, and the others would lose too much. The scale is also
 // large enough that no sum of products with bytes can pass 2^31, and it is not a number if any value is not.
@@ -123,20 +143,68 @@ static void round_token(const Input *input, long token, const Matrix *matrix) {
         }
     }
     input->offsets[token] = sum_of_lanes(offset);
-    float to_fit = largest_lane(largest) / 32767, to_sum = sum_of_lanes(total) / 16e6f + 1e-30f;
+    float to_fit = largest_lane(largest) / LARGEST_WHOLE, to_sum = sum_of_lanes(total) / 16e6f + 1e-30f;
     float scale = input->scales[token] = to_fit > to_sum ? to_fit : to_sum;
     for (long at = 0; at < depth; at += LANES) { // the stride leaves room for whole vectors
         floats shifted = load_spread(matrix, values, at) * (1 / scale) + 12582912.f; // as in `exponential`
-        *(shorts *)(input->wholes + token * input->stride + at) = __builtin_convertvector((integers)shifted, shorts);
+        store_wholes(input->wholes + token * input->stride + at, (integers)shifted);
     }
 }
 
+#if defined __ARM_FEATURE_DOTPROD
+// The `byte_tile` that is described further down, for Arm's sdot, which adds four products of bytes to each lane. So it
+// takes two pairs at a time, and keeps the sums for the low and the high bytes of `x` apart until the end.
+INLINE void byte_tile(int tokens, long pairs, const int8_t *panel, const int16_t *x, long stride, int32_t *sums,
+                      const int8_t **ahead, long pace) {
+    const int vectors = tokens <= 2 ? 8 / tokens : 2;
+    const int8_t *wanted = *ahead;
+    for (int first = 0; first < PANEL; first += vectors * LANES) {
+        int32x4_t lows[BYTE_TOKENS * 2], highs[BYTE_TOKENS * 2];
+        UNROLLED
+        for (int each = 0; each < tokens * vectors; each++) {
+            lows[each] = highs[each] = vdupq_n_s32(0);
+        }
+        for (long pair = 0; pair < pairs; pair += 2, wanted += 2 * pace) {
+            __builtin_prefetch(wanted);
+            __builtin_prefetch(wanted + pace);
+            const int8_t *one = panel + 2 * (pair * PANEL + first);
+            const int8_t *next = pair + 1 < pairs ? one + 2 * PANEL : one; // past the end, `x` is zero
+            int8x16_t weights[8];
+            UNROLLED
+            for (int vector = 0; vector < vectors; vector += 2) {
+                int16x8_t early = (int16x8_t)vld1q_s8(one + 8 * vector), late = (int16x8_t)vld1q_s8(next + 8 * vector);
+                weights[vector] = (int8x16_t)vzip1q_s16(early, late);
+                weights[vector + 1] = (int8x16_t)vzip2q_s16(early, late);
+            }
+            UNROLLED
+            for (int token = 0; token < tokens; token++) {
+                int8x8_t four = vld1_s8((const int8_t *)(x + token * stride + 2 * pair));
+                UNROLLED
+                for (int vector = 0; vector < vectors; vector++) {
+                    int each = token * vectors + vector;
+                    lows[each] = vdotq_lane_s32(lows[each], weights[vector], four, 0);
+                    highs[each] = vdotq_lane_s32(highs[each], weights[vector], four, 1);
+                }
+            }
+        }
+        UNROLLED
+        for (int each = 0; each < tokens * vectors; each++) {
+            bits totals = ((bits)highs[each] << 8) + (bits)lows[each];
+            *(integers *)(sums + each / vectors * PANEL + first + each % vectors * LANES) = (integers)totals;
+        }
+    }
+    *ahead = wanted;
+}
+
+#else
 // 2 * LANES bytes, widened to 16 bits. Each lane holds two neighbours of one row.
 INLINE integers load_pairs(const int8_t *from) {
 #if defined __AVX512BW__ || (defined __AVX2__ && LANES == 8)
     integers pairs;
     __asm__("vpmovsxbw %1, %0" : "=v"(pairs) : "m"(*(const byte_pairs *)from));
     return pairs;
+#elif defined __aarch64__ // where gcc would widen them one by one
+    return (integers)vmovl_s8(vld1_s8(from));
 #else
     return (integers) __builtin_convertvector(*(const byte_pairs *)from, short_pairs);
 #endif
@@ -174,34 +242,35 @@ INLINE void byte_tile(int tokens, long pairs, const int8_t *panel, const int16_t
     const int8_t *wanted = *ahead;
     for (int first = 0; first < PANEL; first += vectors * LANES) {
         integers totals[BYTE_TOKENS * 2];
-#pragma GCC unroll 16
+        UNROLLED
         for (int each = 0; each < tokens * vectors; each++) {
             totals[each] = (integers){0};
         }
         for (long pair = 0; pair < pairs; pair++, wanted += pace) {
             __builtin_prefetch(wanted);
             integers weights[4];
-#pragma GCC unroll 4
+            UNROLLED
             for (int vector = 0; vector < vectors; vector++) {
                 weights[vector] = load_pairs(panel + 2 * (pair * PANEL + first + vector * LANES));
             }
-#pragma GCC unroll 8
+            UNROLLED
             for (int token = 0; token < tokens; token++) {
                 integers both = *(const one_pair *)(x + token * stride + 2 * pair) + (integers){0};
-#pragma GCC unroll 4
+                UNROLLED
                 for (int vector = 0; vector < vectors; vector++) {
                     int each = token * vectors + vector;
                     totals[each] = add_pair_products(totals[each], both, weights[vector], tokens > 2);
                 }
             }
         }
-#pragma GCC unroll 16
+        UNROLLED
         for (int each = 0; each < tokens * vectors; each++) {
             *(integers *)(sums + each / vectors * PANEL + first + each % vectors * LANES) = totals[each];
         }
     }
     *ahead = wanted;
 }
+#endif
 
 // The outputs from `row` to `row + PANEL`, for every token. Many tokens take several passes over the panel, and fetch
 // the next one meanwhile.
@@ -262,6 +331,8 @@ INLINE floats load_weights(enum kind kind, const char *row, long at) {
     bits widened;
     __asm__("vpmovzxwd %1, %0" : "=v"(widened) : "m"(*from));
     return (floats)(widened << 16);
+#elif defined __aarch64__
+    return (floats)vshll_n_u16((uint16x4_t)*from, 16);
 #else
     return (floats)(__builtin_convertvector(*from, bits) << 16);
 #endif
@@ -273,23 +344,23 @@ INLINE void float_tile(int tokens, enum kind kind, long depth, const char *const
                        float *sums, const char **ahead, long pace) {
     floats totals[FLOAT_TOKENS * FLOAT_ROWS], values[FLOAT_TOKENS];
     const char *wanted = *ahead;
-#pragma GCC unroll 24
+    UNROLLED
     for (int each = 0; each < tokens * FLOAT_ROWS; each++) {
         totals[each] = all(0);
     }
     for (long at = 0; at < depth; at += LANES) {
-#pragma GCC unroll 4
+        UNROLLED
         for (int line = 0; line < FLOAT_ROWS * LANES / 16; line++, wanted += pace) {
             __builtin_prefetch(wanted);
         }
-#pragma GCC unroll 6
+        UNROLLED
         for (int token = 0; token < tokens; token++) {
             values[token] = load_floats(x + token * stride + at);
         }
-#pragma GCC unroll 4
+        UNROLLED
         for (int row = 0; row < FLOAT_ROWS; row++) {
             floats weights = load_weights(kind, rows[row], at);
-#pragma GCC unroll 6
+            UNROLLED
             for (int token = 0; token < tokens; token++) {
                 int each = token * FLOAT_ROWS + row;
                 totals[each] = add_product(totals[each], weights, values[token]);
@@ -297,7 +368,7 @@ INLINE void float_tile(int tokens, enum kind kind, long depth, const char *const
         }
     }
     *ahead = wanted;
-#pragma GCC unroll 24
+    UNROLLED
     for (int each = 0; each < tokens * FLOAT_ROWS; each++) {
         sums[each] = sum_of_lanes(totals[each]);
     }

@@ -29,6 +29,14 @@
 // Vectors stay in registers only if the functions that pass them around are merged into their callers.
 #define INLINE static inline __attribute__((always_inline))
 
+// So must a loop over an array of vectors be written out in full. Given a count, clang would unroll it before it knew
+// the loop's length, and leave the array in memory.
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 32")
+#endif
+
 // These may be read from any address in an array, whatever type the array was declared with.
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 import psutil
 import torch
 
-from ..fast.kernels import compiler, load_kernels
+from ..fast.kernels import compiler, describe_build, load_kernels
 from ..hardware.compiling import can_compile
 from ..hardware.devices import Hardware, choose_hardware, measure_flops, native_precision
 from ..hardware.machine import free_memory, usable_cores
@@ -41,17 +41,30 @@ def describe_gpus() -> str:
     return "none"
 
 
-def describe_kernels(hardware: Hardware) -> str:
-    """Whether `lmbook train` will use the native kernels on `hardware`, and if not, why."""
-    if hardware.device.type != "cpu" or hardware.precision == "fp16":
-        return "not in use: they are for a CPU, in fp32 or bf16"
-    if compiler() is None:
-        return "not in use: they need gcc on Linux. Training is slower without them"
-    if load_kernels(hardware.precision == "bf16"):
-        return f"in use, in {hardware.precision}"
-    if hardware.precision == "bf16" and load_kernels(False):
+def _kernels_or_why_not(bf16: bool, decoding: bool = False) -> str:
+    if (program := compiler()) is None:
+        remedy = {
+            "Linux": "Install gcc or clang, as with `sudo apt install gcc`",
+            "Darwin": "Run `xcode-select --install` to get one",
+        }.get(platform.system(), "They are built on Linux and macOS, so on Windows use WSL")
+        return f"not in use, so plain PyTorch runs, more slowly: they need a C compiler. {remedy}"
+    if load_kernels(bf16, decoding):
+        threads = torch.get_num_threads()
+        return f"in use: {describe_build(program)}, {threads} thread{'s' * (threads > 1)}"
+    if bf16 and load_kernels(False):
         return "not in use: in bf16 they need AVX512-bf16. They work with --precision fp32"
-    return "not in use: they could not be compiled or loaded. Training is slower without them"
+    cause = f"{program} could not build and load them" if torch.backends.openmp.is_available() else "it has no OpenMP"
+    return f"not in use, so plain PyTorch runs, more slowly: {cause}"
+
+
+def describe_kernels(hardware: Hardware) -> list[tuple[str, str]]:
+    """Whether training and writing will use the native kernels on `hardware`: built how, or why not."""
+    training = writing = f"not in use: they are for a CPU, and PyTorch runs {hardware.device.type}"
+    if hardware.device.type == "cpu":
+        half = "not in use: they are for fp32 or bf16"
+        training = half if hardware.precision == "fp16" else _kernels_or_why_not(hardware.precision == "bf16")
+        writing = _kernels_or_why_not(False, decoding=True)
+    return [("training kernels", training), ("writing kernels", writing)]
 
 
 def describe_machine() -> list[tuple[str, str]]:
@@ -132,7 +145,7 @@ def doctor(device: str | None = None, precision: str | None = None) -> list[tupl
     except LmbookError as error:
         return [*findings, ("device", f"FAILED: {error}")]
     findings += [("device", f"training will use {hardware}")]
-    findings += [("kernels", describe_kernels(hardware))]
+    findings += describe_kernels(hardware)
     findings += [("torch.compile", "available" if can_compile(hardware.device) else "not available")]
     checks = {
         "speed": _check_speed,

@@ -64,7 +64,7 @@ def place_run(recipe: TrainRecipe, config: GPTConfig, hardware: Hardware, own: O
     if suits and load_kernels(hardware.precision == "bf16"):
         return recipe.replace(kernels=True, compile=False)
     if asked:
-        need = "gcc on Linux (and AVX512-bf16 for bf16)" if suits else "a CPU, our own modern GPT and loss, round sizes"
+        need = "gcc or clang (and AVX512-bf16 for bf16)" if suits else "a CPU, our own modern GPT and loss, round sizes"
         sizes = " (heads a multiple of 32 wide, --mlp-width of 16), and no --compile, --gradient-checkpointing or fsdp"
         note(f"The kernels need {need}{'' if suits else sizes}. Training goes on without them.")
     return recipe.replace(kernels=False)

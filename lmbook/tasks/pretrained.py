@@ -134,7 +134,7 @@ def _with_kernels(recipe: _Recipe, base: Pretrained, hardware: Hardware, is_caus
     works = bool(suits and load_kernels(recipe.precision == "bf16"))
     if recipe.kernels and not works:
         need = (
-            "gcc on Linux (and AVX512-bf16 for bf16)"
+            "gcc or clang (and AVX512-bf16 for bf16)"
             if suits
             else "a CPU, a causal language model, and no --compile or fsdp"
         )
