@@ -52,7 +52,7 @@ INLINE floats add_products(floats total, floats left, floats right) {
 INLINE void multiply_tile(int rows, long depth, const word *left, long left_stride, long left_step, const word *right,
                           long right_stride, void *out, long offset, long out_stride, enum output output) {
     floats sums[TILE_ROWS][2];
-#pragma GCC unroll 8
+    UNROLLED
     for (int row = 0; row < rows; row++) {
         sums[row][0] = all(0);
         sums[row][1] = all(0);
@@ -62,7 +62,7 @@ INLINE void multiply_tile(int rows, long depth, const word *left, long left_stri
 #pragma GCC unroll 4
 #endif
     for (long done = 0; done < depth; done += PER_WORD) {
-#pragma GCC unroll 8
+        UNROLLED
         for (int row = 0; row < rows; row++) {
             floats factor = all(left[row * left_stride]);
             sums[row][0] = add_products(sums[row][0], factor, load_floats(right));
@@ -75,20 +75,20 @@ INLINE void multiply_tile(int rows, long depth, const word *left, long left_stri
     float *out_floats = (float *)out + offset;
     real *out_reals = (real *)out + offset;
     if (output == ADD_TO_FLOATS) {
-#pragma GCC unroll 8
+        UNROLLED
         for (int row = 0; row < rows; row++) {
             sums[row][0] += load_floats(out_floats + row * out_stride);
             sums[row][1] += load_floats(out_floats + row * out_stride + LANES);
         }
     }
     if (output == SET_REALS) {
-#pragma GCC unroll 8
+        UNROLLED
         for (int row = 0; row < rows; row++) {
             store(out_reals + row * out_stride, sums[row][0]);
             store(out_reals + row * out_stride + LANES, sums[row][1]);
         }
     } else {
-#pragma GCC unroll 8
+        UNROLLED
         for (int row = 0; row < rows; row++) {
             store_floats(out_floats + row * out_stride, sums[row][0]);
             store_floats(out_floats + row * out_stride + LANES, sums[row][1]);
