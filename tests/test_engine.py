@@ -32,9 +32,10 @@ def test_our_gpt_in_pytorch_gives_the_plain_logits(style, memory):
 def test_a_model_that_has_written_in_pytorch_is_unchanged_and_can_train(make):
     model, ids = make().requires_grad_(), torch.tensor([[1, 2, 3]])
     before = [(name, dict(vars(part))) for name, part in model.named_modules()]
-    reader = make_reader(model, kernels=False)
+    reader, threads = make_reader(model, kernels=False), torch.get_num_threads()
     assert reader.stand_in is not None and len(reader({0: [1, 2]})) == len(reader({0: [1, 2, 3]})) == 1
     assert before == [(name, vars(part)) for name, part in model.named_modules()]
+    assert torch.get_num_threads() == threads
     getattr(output := model(ids), "logits", output).sum().backward()
     assert all(weight.grad is not None for weight in model.parameters())
 

@@ -173,3 +173,8 @@ def test_a_run_without_kernels_writes_its_samples_without_them(monkeypatch):
     assert (run.path / "samples.jsonl").exists() and not asked
     lmbook.train(["some text " * 50], kernels=True, **tiny)
     assert asked
+
+    asked.clear()  # nor does a new model wait for them to be built
+    monkeypatch.setenv("LMBOOK_CACHE_DIR", "empty")
+    run = lmbook.train(["some text " * 50], kernels=True, **tiny)
+    assert (run.path / "samples.jsonl").exists() and not asked

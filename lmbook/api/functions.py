@@ -79,7 +79,7 @@ def start(job: str, options: Mapping[str, Any], callbacks: Sequence[Callback], s
     held = {name: value for name, value in given.items() if name not in left_out and is_in_memory(value)}
     recipe = recipe_for(job, {name: value for name, value in options.items() if name not in held})
     if recipe.kernels is not False and recipe.device in (None, "auto", "cpu") and not any(own):
-        compile_ahead(recipe.precision or load_settings().precision)
+        compile_ahead(recipe.precision or load_settings().precision, decoding=job != "train")
     with _collector_resting():
         from lmbook.launch.start import run_job  # and with it PyTorch
 

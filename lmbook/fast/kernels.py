@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['OPEN_FILES', 'SOURCES', 'FLAGS', 'compile_kernels', 'compiler', 'native_command', 'with_threads', 'describe_build',
-           'load_kernels', 'compile_ahead', 'call']
+           'load_kernels', 'decoder_is_kept', 'compile_ahead', 'call']
 
 # %% ../../nbs/source/fast/kernels.ipynb #5a1e6b2b
 import ctypes
@@ -85,7 +85,12 @@ def _macros(command: list[str]) -> bytes:
 
 
 def compile_kernels(
-    command: list[str], bf16: bool, sources: Path = SOURCES, decoding: bool = False, even_if_slow: bool = False
+    command: list[str],
+    bf16: bool,
+    sources: Path = SOURCES,
+    decoding: bool = False,
+    even_if_slow: bool = False,
+    only_if_kept: bool = False,
 ) -> ctypes.CDLL | None:
     """The C files in `sources` as a loaded library, or None. `command` is a compiler and its choice of processor.
 
@@ -101,7 +106,7 @@ def compile_kernels(
             return None
         texts = [file.read_bytes() for file in sorted(sources.glob("*.[ch]"))]
         name = _checksum(repr([command, sorted(macros.splitlines()), texts, decoding]).encode())
-        if library := _load_kept(name):
+        if (library := _load_kept(name)) or only_if_kept:
             return library
         with tempfile.TemporaryDirectory() as folder:
             built = Path(folder, f"{name}.so")
@@ -177,12 +182,18 @@ def load_kernels(bf16: bool, decoding: bool = False) -> ctypes.CDLL | None:
     return _native_kernels(bf16, decoding)
 
 
-def compile_ahead(precision: str) -> None:
-    """Start building the kernels that a run in `precision`, which may be "auto", is going to ask for."""
+def decoder_is_kept() -> bool:
+    """Whether the kernels for decoding have been built before, so that using them costs no wait."""
+    program = compiler()
+    return bool(program and compile_kernels(native_command(program), False, decoding=True, only_if_kept=True))
+
+
+def compile_ahead(precision: str, decoding: bool) -> None:
+    """Start building the kernels for a run in `precision`, which may be "auto", and then maybe those for `decoding`."""
 
     def build() -> None:
-        if (precision != "fp32" and _compiled_once(True)) or _compiled_once(False):
-            _compiled_once(False, decoding=True)  # for its samples
+        if ((precision != "fp32" and _compiled_once(True)) or _compiled_once(False)) and decoding:
+            _compiled_once(False, decoding=True)
 
     threading.Thread(target=build).start()
 

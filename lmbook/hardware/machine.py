@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['cpu_has_fast_bf16', 'usable_cores', 'free_memory', 'keep_freed_memory', 'release_memory', 'local_ranks',
-           'claim_threads', 'free_host_memory', 'claim_memory', 'seed_device']
+           'claim_threads', 'one_thread', 'free_host_memory', 'claim_memory', 'seed_device']
 
 # %% ../../nbs/source/hardware/machine.ipynb #7e8a2b65
 import ctypes
@@ -13,7 +13,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -113,6 +113,17 @@ def claim_threads() -> int:
     if threads > share and threads in _host_cores() and not os.environ.get("OMP_NUM_THREADS"):
         torch.set_num_threads(share)
     return torch.get_num_threads()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For work so small that threads would spend longer waiting for each other, or for a core, than on it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def free_host_memory(device: torch.device) -> int:

@@ -11,6 +11,7 @@ import inspect
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..hardware.machine import one_thread
 from .decoding import shared_length
 from .sampling import choose
 from .shortcuts import stand_in
@@ -122,7 +124,7 @@ class PaddedReader(CachingReader):
     def __init__(self, model: Any, token_bytes: int, memory: int) -> None:
         super().__init__(token_bytes, memory)
         self.stand_in, self.device = stand_in(model), next(model.parameters()).device
-        self.model = self.stand_in or model
+        self.model, self.weights = self.stand_in or model, sum(map(Tensor.numel, model.parameters()))
         self.batch: list[Past] = []
         self.cache: Any = None
 
@@ -149,8 +151,9 @@ class PaddedReader(CachingReader):
             if group and (unread[place] > 2 * unread[group[0]] - 1 or unread[place] * len(group) > 4096):
                 groups.append([])
             groups[-1].append(place)
+        is_slight = self.stand_in and self.weights * max(8, sum(unread)) < 2**24
         # Inference mode is quicker, but a tensor that an unknown model kept from it would stop that model's training.
-        with torch.inference_mode() if self.stand_in else torch.no_grad():
+        with torch.inference_mode() if self.stand_in else torch.no_grad(), one_thread() if is_slight else nullcontext():
             parts = [self._advance([pasts[n] for n in group], [rows[n] for n in group]) for group in groups]
         return parts[0] if groups == [sorted(groups[0])] else np.concatenate(parts)[np.argsort(np.concatenate(groups))]
 

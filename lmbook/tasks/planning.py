@@ -14,6 +14,7 @@ from ..data.tokens import prepare_tokens
 from ..fast.kernels import compiler
 from ..files import command
 from ..hardware.devices import Hardware
+from ..hardware.machine import one_thread
 from ..hf.folder import find_model, read_config, read_tokenizer
 from ..hf.own import own_shape
 from ..hf.pretrained import OWN_TYPE, refuse_rowless
@@ -34,7 +35,9 @@ from .text import is_resumed
 # %% ../../nbs/source/tasks/planning.ipynb #bdee42aa
 def check_request(recipe: TrainRecipe, own: Own) -> tuple[TrainRecipe, Own]:
     """`recipe` and `own` as they can be trained. Data that is not text is refused."""
-    if own.make_model is None and (changes := changed_code(recipe.style or "modern")):
+    with one_thread():  # the compiler may have the other core
+        changes = changed_code(recipe.style or "modern") if own.make_model is None else set()
+    if changes:
         note(f"The GPT has been changed ({', '.join(sorted(changes))}), so it counts as a model of your own.")
         own = own._replace(make_model=GPT)
     if own.make_model and (recipe.spelling or recipe.gradient_checkpointing):

@@ -10,10 +10,9 @@ __all__ = ['SHAPE', 'LADDER', 'fast_cpu_speed', 'expected_speed', 'Situation', '
 import math
 from dataclasses import dataclass
 
-import torch
-
 from ..data.tokens import alphabet_size, default_vocab_size, text_size
 from ..hardware.devices import Hardware, measure_flops
+from ..hardware.machine import one_thread
 from ..model.gpt import GPTConfig, count_parameters, flops_per_token
 from ..recipe import TrainRecipe
 from .learning import Work, plan_learning
@@ -34,12 +33,8 @@ def expected_speed(recipe: TrainRecipe, hardware: Hardware) -> float:
     """About how many FLOPs a second training will sustain on `hardware`."""
     if hardware.device.type != "cpu":
         return 0.2 * _power_of_two(measure_flops(hardware), 1, math.inf) * recipe.devices
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # several threads would wait for whichever shares its core with the compiler
-    try:
+    with one_thread():  # several would wait for whichever shares its core with the compiler
         peak = measure_flops(hardware, repeats=12)
-    finally:
-        torch.set_num_threads(threads)
     fast_peak = 350e9 if hardware.precision == "bf16" else 175e9
     return fast_cpu_speed(recipe, hardware) / _power_of_two(fast_peak / peak, 1, 8)
 

@@ -8,6 +8,7 @@ __all__ = ['text_data', 'in_training', 'text_sample', 'is_resumed', 'with_tokens
 # %% ../../nbs/source/tasks/text.ipynb #e8e5aaad
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..batches import Batch
 from ..data.blocks import Blocks, held_out_batches
 from ..data.store import Tokens
 from ..data.tokenizer import decode
+from ..fast.kernels import decoder_is_kept
 from ..infer.engine import sample_text
 from ..notes import note
 from ..options import Sampling
@@ -51,11 +53,13 @@ def text_sample(
     recipe: TextRecipe, tokens: Tokens, blank: str, context: int | None = None, begin_id: int | None = None
 ) -> Callable[[Any, int], str]:
     """How a model writes a sample of such text: five records, or prose after the prompt, or else after `blank`."""
+    # A new model's few samples take less time in PyTorch than compiling the decoder would take from its training.
+    is_worth_it = cache(lambda: recipe.job != "train" or decoder_is_kept())
 
     def sample(model: Any, most: int) -> str:
         sampling = Sampling(n=5 if tokens.records else 1, max_tokens=most, top_k=recipe.sample_top_k, seed=recipe.seed)
         prompt = recipe.sample_prompt or ("" if tokens.records else blank)
-        kernels = getattr(recipe, "kernels", None) is not False
+        kernels = getattr(recipe, "kernels", None) is not False and is_worth_it()
         text = sample_text(
             model, tokens.tokenizer, prompt, sampling, tokens.end_id, tokens.records, context, begin_id, kernels=kernels
         )
