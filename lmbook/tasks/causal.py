@@ -20,6 +20,7 @@ from ..batches import computed_tokens
 from ..data.mending import first_loss, mend_if_lossy
 from ..files import shown
 from ..hardware.devices import Hardware
+from ..hf.finding import named_folder
 from ..hf.folder import find_model, read_tokenizer
 from ..hf.head import Guesses
 from lmbook.hf.pretrained import (
@@ -28,7 +29,6 @@ from lmbook.hf.pretrained import (
     load_config,
     load_pretrained_tokenizer,
     load_weights,
-    named_folder,
     refuse_rowless,
 )
 from ..hf.tree import FREE_PAR, par_of, reads_trees, with_trees

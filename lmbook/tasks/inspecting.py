@@ -12,8 +12,9 @@ from dataclasses import replace
 from ..data.answers import Answers
 from ..data.prompts import Prompts
 from ..data.tokens import prepare_tokens
+from ..hf.finding import without_weights
 from ..hf.folder import find_model, read_config
-from ..hf.pretrained import load_config, without_weights
+from ..hf.pretrained import load_config
 from ..options import flag
 from ..read.corpus import open_corpus
 from ..read.examples import find_layout

@@ -19,8 +19,9 @@ from tokenizers import Tokenizer
 
 from ..data.row_store import Facts, Rows, Sides, store_examples
 from ..hf.classifier import cutting, label_names, load_classifier, readable_tokens, with_labels
+from ..hf.finding import without_weights
 from ..hf.folder import find_model, read_tokenizer
-from ..hf.pretrained import load_config, load_pretrained_tokenizer, refuse_rowless, without_weights
+from ..hf.pretrained import load_config, load_pretrained_tokenizer, refuse_rowless
 from ..notes import note
 from ..read.gathering import Examples, Gathered, gather_for
 from ..read.inspection import MOST_EXAMPLES, Inspection, as_pieces, inspect_split

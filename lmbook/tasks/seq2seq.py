@@ -17,10 +17,11 @@ import transformers
 from ..data.pairs import Pair, Pairs
 from ..data.tokenizer import train_tokenizer
 from ..hardware.devices import Hardware
+from ..hf.finding import has_tokenizer
 from ..hf.fitting import Refit, Vocabulary, check_and_mend, load_vocabulary, make_vocabulary, plan_refit
 from ..hf.folder import read_info, read_tokenizer
 from ..hf.pair_rows import PairRows, prepare_pairs
-from ..hf.pretrained import context_length, download, has_tokenizer, load_config, load_weights
+from ..hf.pretrained import context_length, download, load_config, load_weights
 from ..jobs import JOBS, Own
 from ..notes import note
 from ..options import flag
