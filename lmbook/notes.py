@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['in_notebook', 'note', 'listening', 'log_to', 'Meter', 'progress', 'downloading', 'download_seconds', 'format_seconds',
-           'format_count', 'format_bytes', 'format_table']
+           'format_count', 'format_bytes', 'format_table', 'shorten']
 
 # %% ../nbs/source/notes.ipynb #7a375541
 import os
@@ -189,3 +189,8 @@ def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
     lines = [columns, *([cell(row.get(key)) for key in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def shorten(text: str, most: int) -> str:
+    """`text` in at `most` so many characters."""
+    return text if len(text) <= most else f"{text[: most - 1]}…"

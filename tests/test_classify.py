@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from saved import weights
 from tiny_models import encoder_folder, gpt_folder, stock_folder
 
 import lmbook
@@ -43,10 +44,6 @@ def write(name, rows):
 def read(data, **options):
     _, *parts = gather_for(ClassifyRecipe(data=data, **options))
     return [list(map(text_and_label, part)) for part in parts]
-
-
-def weights(run):
-    return load_file(run.path / "model" / "model.safetensors")
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from saved import jsonl, weights
 from tiny_models import chat_folder, stock_folder
 
 import lmbook
@@ -38,15 +38,6 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tuned(base, tmp_path_factory):
     return lmbook.dpo(ROWS[:48], valid=ROWS[48:68], model=base, out=tmp_path_factory.mktemp("tuned"), **QUICK)
-
-
-def jsonl(rows, name="rows.jsonl"):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return name
-
-
-def weights(run):
-    return load_file(run.path / "model" / "model.safetensors")
 
 
 def trainer_for(rows, model, **options):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from saved import jsonl, weights
 from tiny_models import QUESTIONS, saved_tokenizer, stand_in
 
 import lmbook
@@ -63,11 +64,6 @@ def book():
     return "book.txt"
 
 
-def jsonl(rows, name="rows.jsonl"):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return name
-
-
 def chat(*texts):
     return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
 
@@ -93,10 +89,6 @@ def stock_answer(run, prompt):
     return tokenizer.decode(
         model.generate(**inputs, max_new_tokens=30, do_sample=False)[0, inputs.input_ids.shape[1] :]
     )
-
-
-def weights(run):
-    return load_file(run.path / "model" / "model.safetensors")
 
 
 def refused(cli, *arguments):

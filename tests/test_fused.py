@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from saved import weights
 from test_tree import RUN, SHAPE, batch_of, branching, tensors
 from tiny_models import QUESTIONS, chat_folder, shaken
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -212,10 +212,6 @@ def chat(tmp_path_factory):
     folder = chat_folder(tmp_path_factory.mktemp("chat"), max_position_embeddings=128, head_dim=32)
     AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
-
-
-def weights(run):
-    return load_file(run.path / "model/model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from saved import model_bytes
 from tiny_models import chat_folder, stock_folder
 
 import lmbook
@@ -59,10 +60,6 @@ def files():
 
 def grpo(model, reward=vowels, data="sums.jsonl", **options):
     return lmbook.grpo(data, model=model, reward=reward, **SMALL | options)
-
-
-def weights_of(run):
-    return (Path(run, "model") / "model.safetensors").read_bytes()
 
 
 def history(run):
@@ -208,7 +205,7 @@ def test_the_best_step_is_kept_when_a_later_one_is_worse(model, files):
     steps = [0]
     best = grpo(model, peaks, callbacks=[lambda step: steps.append(step.step)])
     stopped = grpo(model, callbacks=stop_at(4), keep="last")
-    assert best.status.best_step == 4 and weights_of(best.path) == weights_of(stopped.path)
+    assert best.status.best_step == 4 and model_bytes(best.path) == model_bytes(stopped.path)
 
 
 def test_a_reward_gets_strings_or_messages_and_every_column(model, files):
@@ -247,7 +244,7 @@ def test_a_table_as_people_save_it_and_a_list_of_lines_give_the_same_run(model, 
     Path("sums.csv").write_bytes("\r\n".join(lines).encode("utf-16"))
     Path("sums.txt").write_text("\n\n".join(row["prompt"] for row in ROWS), encoding="utf-8")
     runs = [grpo(model, data=data, steps=2) for data in ("sums.jsonl", "sums.csv", "sums.txt")]
-    assert len({weights_of(run.path) for run in runs}) == 1
+    assert len({model_bytes(run.path) for run in runs}) == 1
     assert runs[1].generate("1 + 1", max_tokens=2, seed=0, novel=True)  # its prompts are not text that it could copy
 
 
@@ -284,7 +281,7 @@ def test_resuming_is_exact_runs_the_file_only_to_train_and_refuses_a_changed_one
     assert "--reward FILE.py:NAME" in cli("resume", "run").err
     Path("moved.py").write_bytes(REWARDS.replace("\n", "\r\n").encode())
     assert cli("grpo", "--out", "run", "--resume", "--reward", "moved.py:vowels").code == 0
-    assert weights_of("run") == weights_of("whole") and history("run") == history("whole")
+    assert model_bytes("run") == model_bytes("whole") and history("run") == history("whole")
 
 
 def test_a_function_is_passed_again_as_it_was(cli, model, files):
@@ -292,7 +289,7 @@ def test_a_function_is_passed_again_as_it_was(cli, model, files):
     assert "resume(reward=" in cli("resume", run.path).err
     with pytest.raises(LmbookError, match="has changed"):
         lmbook.load(run.path).resume(reward=lambda completions: [*map(len, completions)])
-    assert weights_of(lmbook.load(run.path).resume(reward=vowels).path) == weights_of(whole.path)
+    assert model_bytes(lmbook.load(run.path).resume(reward=vowels).path) == model_bytes(whole.path)
     with pytest.raises(LmbookError, match=r"FILE\.py:NAME"):
         grpo(model, devices=2)
 
@@ -316,7 +313,9 @@ def test_a_reward_that_raises_stops_the_run_after_saving_and_it_resumes_exactly(
     assert (run.status.state, run.status.step) == ("failed", saved) and run.generate("1 + 1", max_tokens=2, seed=0)
     calls += [0] * 1000
     whole = grpo(model, flaky, valid_fraction=0.4, batch_size=3)
-    assert weights_of(run.resume(reward=flaky).path) == weights_of(whole.path) and history("run") == history(whole.path)
+    assert model_bytes(run.resume(reward=flaky).path) == model_bytes(whole.path) and history("run") == history(
+        whole.path
+    )
 
 
 @pytest.mark.parametrize(

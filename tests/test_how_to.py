@@ -26,7 +26,7 @@ import torch
 import transformers
 from book import BOOK
 from older_tools import put, put_characters, put_nanogpt, stock_gpt2, taught
-from safetensors.torch import load_file
+from saved import weights
 from servers import program
 from tiny_models import chat_folder, encoder_folder, gpt_folder, stand_in
 
@@ -84,10 +84,6 @@ class Page:
 
     def rows(self, start, *flags):
         return [json.loads(line) for line in self(start, *flags, "--json").out.splitlines()]
-
-
-def weights(run):
-    return load_file(Path(run, "model", "model.safetensors"))
 
 
 def as_if_killed(run):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from lmbook.options import ReadOptions
-from lmbook.read.corpus import open_corpus, read_rows, spool
+from lmbook.read.corpus import open_corpus, spool
 from lmbook.read.holdings import held_out, to_score
 from lmbook.settings import LmbookError
 
@@ -68,7 +68,7 @@ def test_files_on_the_hub_read_as_they_do_on_disk(hub):
 def test_parquet_shards_keep_their_order_and_their_lists(hub):
     shards = {f"data/train-0000{n}-of-00002.parquet": pd.DataFrame({"input_ids": [[n, 70_000]]}) for n in (1, 0)}
     hub.add_dataset("ann/ids", {name: frame.to_parquet() for name, frame in shards.items()})
-    assert [row.values["input_ids"] for row in read_rows("ann/ids")] == [[0, 70_000], [1, 70_000]]
+    assert [row.values["input_ids"] for row in open_corpus("ann/ids").rows()] == [[0, 70_000], [1, 70_000]]
 
 
 def test_other_layouts_are_left_to_datasets(hub):

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers as hf
+from saved import jsonl
 from tiny_models import stock_folder, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers
 
@@ -49,12 +50,6 @@ def chat_models(tmp_path_factory):
         if template:
             (root / name / "chat_template.jinja").write_text(template, encoding="utf-8")
     return root
-
-
-def jsonl(rows, name="rows.jsonl"):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return name
 
 
 def says(role, content, **more):

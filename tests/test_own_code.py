@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from saved import model_bytes
 from tiny_models import stock_folder
 from torch import nn
 
@@ -53,10 +54,6 @@ def text():
     return "text.txt"
 
 
-def weights(run):
-    return (run.path / "model/model.safetensors").read_bytes()
-
-
 def test_an_own_model_gets_all_that_a_run_has(text, cli):
     Path("valid.txt").write_text(demo_prose()[9000:9040], encoding="utf-8")  # one block, so both scores see the same
     options = TINY | {"valid": "valid.txt", "make_model": Recurrent}
@@ -71,7 +68,7 @@ def test_an_own_model_gets_all_that_a_run_has(text, cli):
     assert json.loads(cli("runs", "run", "--json").out)["own_model"] == "Recurrent"
 
     lmbook.train(text, out="paused", callbacks=PAUSE, **options)
-    assert weights(lmbook.load("paused", make_model=Recurrent).resume()) == weights(run)
+    assert model_bytes(lmbook.load("paused", make_model=Recurrent).resume()) == model_bytes(run)
     further = lmbook.train(text, init="run", make_model=Recurrent, steps=1, lr=1e-9, valid="valid.txt", device="cpu")
     assert further.metrics[0]["valid_loss"] == pytest.approx(run.status.best_valid_loss, abs=0.02)
 
@@ -179,7 +176,7 @@ def test_an_own_loss_is_descended_logged_and_needed_to_resume(text, cli):
     assert "loss=" in cli("resume", "paused").err
     with pytest.raises(LmbookError, match="computes something else"):
         lmbook.load("paused").resume(loss=F.cross_entropy)
-    assert weights(lmbook.load("paused").resume(loss=loss)) == weights(run)
+    assert model_bytes(lmbook.load("paused").resume(loss=loss)) == model_bytes(run)
 
 
 @pytest.mark.parametrize("job", ["finetune", "seq2seq"])

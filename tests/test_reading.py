@@ -29,7 +29,7 @@ from PIL import Image
 
 from lmbook.api.functions import recipe_for
 from lmbook.options import ExampleOptions, ReadOptions
-from lmbook.read.corpus import is_in_memory, open_corpus, read_rows, spool
+from lmbook.read.corpus import is_in_memory, open_corpus, spool
 from lmbook.read.encodings import CHUNK_SIZE, Findings
 from lmbook.read.holdings import held_out, to_score
 from lmbook.read.inspection import Distinct, inspect_data
@@ -473,9 +473,9 @@ def test_spooled_names_work_from_another_folder(tmp_path, monkeypatch):
 
 def test_rows_keep_nested_values_and_aligned_lines():
     frame = pd.DataFrame({"input_ids": [np.array([1, 70_000])]})
-    assert next(read_rows(frame)).values == {"input_ids": [1, 70_000]}
-    assert [row.values["text"] for row in read_rows(save("a.txt", "one\n\nthree\n"))] == ["one", "", "three"]
-    assert [row.where for row in read_rows(save("a.csv", table()), ReadOptions(percent=66))][2:] == [
+    assert next(open_corpus(frame).rows()).values == {"input_ids": [1, 70_000]}
+    assert [row.values["text"] for row in open_corpus(save("a.txt", "one\n\nthree\n")).rows()] == ["one", "", "three"]
+    assert [row.where for row in open_corpus(save("a.csv", table()), ReadOptions(percent=66)).rows()][2:] == [
         "a.csv, line 4",
         "a.csv, line 6",
     ]
@@ -625,13 +625,16 @@ def test_a_row_with_the_names_in_source_and_target_is_the_header(name, source):
     rows = [("Nr.", "Roh", "Rein"), ("a", "eimer", "Eimer"), ("b", "seil", "Seil")]
     save(name, workbook(Other=GRID, Data=rows) if name == "a.xlsx" else "\n".join(map(";".join, rows)))
     options = ExampleOptions(source=source, target="rein")
-    assert [row.values["Rein"] for row in read_rows(name, options)] == ["Eimer", "Seil"]
+    assert [row.values["Rein"] for row in open_corpus(name, options).rows()] == ["Eimer", "Seil"]
 
 
 def test_text_with_tabs_is_a_table_only_with_a_header_or_for_pairs():
     play = "HAMLET\tTo be, or not.\nOPHELIA\tGood my lord.\nHAMLET\tI humbly thank you.\n"
     assert read(save("play.txt", play)) == [play]
-    assert next(read_rows("play.txt", Seq2SeqRecipe(model="t5"))).values == {"1": "HAMLET", "2": "To be, or not."}
+    assert next(open_corpus("play.txt", Seq2SeqRecipe(model="t5")).rows()).values == {
+        "1": "HAMLET",
+        "2": "To be, or not.",
+    }
 
 
 def test_cells_of_a_workbook_read_as_they_are_shown():
@@ -729,7 +732,7 @@ def test_a_bad_row_of_a_data_frame_is_named_by_its_index(tmp_path):
     for data in (frame, spool(frame, tmp_path)):
         with pytest.raises(LmbookError, match="DataFrame, index 17: the column text holds a list"):
             read(data)
-        assert read(data, skip_bad=True) == ["a", "c"] and list(next(read_rows(data)).values) == ["text"]
+        assert read(data, skip_bad=True) == ["a", "c"] and list(next(open_corpus(data).rows()).values) == ["text"]
 
 
 def test_keys_backups_packages_and_ignored_files_are_skipped_unless_named(capsys):
@@ -811,7 +814,10 @@ def test_a_folder_named_in_an_older_tools_config_keeps_its_splits():
     config = {"dataset_repo_name": "pairs", "pretrained_seq2seq_repo_name": "t5", "max_token_length": 64}
     recipe = recipe_for("seq2seq", {"config": save("statement.json", json.dumps(config))})
     sides = (recipe.data, held_out(recipe.data, recipe.valid, recipe))
-    assert [[row.values["source"] for row in read_rows(side, recipe)] for side in sides] == [["train"], ["valid"]]
+    assert [[row.values["source"] for row in open_corpus(side, recipe).rows()] for side in sides] == [
+        ["train"],
+        ["valid"],
+    ]
 
 
 def test_split_is_honoured_or_refused():

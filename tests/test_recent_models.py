@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from huggingface_hub import constants, snapshot_download
+from saved import model_bytes
 from tiny_models import stock_folder, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -39,10 +40,6 @@ def pairs(answer="It is"):
     return "pairs.jsonl"
 
 
-def weights(run):
-    return Path(run, "model/model.safetensors").read_bytes()
-
-
 # A template that prints the date
 
 DATED = (
@@ -67,7 +64,7 @@ def test_a_template_that_prints_the_date_resumes_after_midnight(monkeypatch, new
     assert "02 Mar" in str(lmbook.inspect(pairs(), model="dated"))  # not yesterday's rows from the cache
     monkeypatch.setenv("LMBOOK_CACHE_DIR", str(new_cache()))
     paused.resume()
-    assert weights("paused") == weights("whole")
+    assert model_bytes("paused") == model_bytes("whole")
     assert Path("paused/model/chat_template.jinja").read_text(encoding="utf-8") == DATED
 
 
@@ -202,7 +199,9 @@ def test_resuming_gets_the_revisions_that_the_run_began_with(hub, cli, cached, m
         shutil.rmtree(constants.HF_HUB_CACHE)
         monkeypatch.setenv("LMBOOK_CACHE_DIR", str(new_cache()))
     assert cli("resume", "finetune").code == cli("train", "ann/poems", "--out", "train", "--resume").code == 0
-    assert weights("finetune") == weights("finetune-whole") and weights("train") == weights("train-whole")
+    assert model_bytes("finetune") == model_bytes("finetune-whole") and model_bytes("train") == model_bytes(
+        "train-whole"
+    )
     adapter = json.loads(Path("finetune/model/adapter/adapter_config.json").read_bytes())
     assert adapter["revision"] == first["models/ann/tiny"]
     lmbook.finetune("ann/poems", out="later", **options | tuned)

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from saved import model_bytes
 
 import lmbook
 from lmbook.settings import by_scale
@@ -24,10 +25,6 @@ def text(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(text):
     return lmbook.train(text, steps=8, out=text.parent / "run", **SMALL)
-
-
-def weights(folder):
-    return Path(folder, "model", "model.safetensors").read_bytes()
 
 
 def test_a_callback_sees_each_step_and_stops_a_run_that_then_resumes(text, run):
@@ -49,7 +46,7 @@ def test_a_callback_sees_each_step_and_stops_a_run_that_then_resumes(text, run):
     assert [resumed.metrics[-1][key] for key in ("loss", "tokens")] == [
         run.metrics[-1][key] for key in ("loss", "tokens")
     ]
-    assert weights("paused") == weights(run.path)
+    assert model_bytes("paused") == model_bytes(run.path)
 
 
 def test_streaming_generating_and_the_command_write_the_same(cli, run):
@@ -71,7 +68,7 @@ def test_the_method_and_the_command_give_the_same_scores(cli, text, run):
 
 def test_a_run_is_a_model_to_fine_tune_with_lora(text, run):
     tuned = lmbook.finetune(text, model=run.path, steps=2, lora=True, out="tuned")
-    assert Path("tuned/model/adapter").is_dir() and weights("tuned") != weights(run.path)
+    assert Path("tuned/model/adapter").is_dir() and model_bytes("tuned") != model_bytes(run.path)
     assert tuned.generate("Boat", temperature=0, max_tokens=3)
 
 
@@ -90,7 +87,7 @@ def test_a_missing_file_is_the_users_to_fix(cli):
 
 def test_a_runs_recipe_is_a_config_beside_data(cli, text, run):
     assert cli("train", text, "--config", run.path / "recipe.json", "--out", "again").out == "again\n"
-    assert weights("again") == weights(run.path)
+    assert model_bytes("again") == model_bytes(run.path)
 
 
 def test_the_benchmarks_are_listed(cli):

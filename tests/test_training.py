@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from saved import model_bytes
 from toy_objectives import labelled, rewarded
 
 import lmbook
@@ -56,10 +57,6 @@ def text():
 
 def stop_at(*steps):
     return lambda step: step.step in steps and step.stop()
-
-
-def model_bytes(folder):
-    return Path(folder, "model", "model.safetensors").read_bytes()
 
 
 def history(folder):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from saved import weights
 from tiny_models import QUESTIONS, chat_folder, shaken, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -151,10 +151,6 @@ def grown(monkeypatch):
     spy = lambda model, batch: passes.append(model.training) or tree.tree_guesses(model, batch)  # noqa: E731
     monkeypatch.setattr(llama, "tree_guesses", spy)
     return passes
-
-
-def weights(run):
-    return load_file(run.path / "model/model.safetensors")
 
 
 def by_rank(logits, targets):

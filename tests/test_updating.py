@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from saved import model_bytes
 from tiny_models import chat_folder, gpt_folder, stand_in, stock_folder
 
 import lmbook
@@ -36,10 +37,6 @@ def rows_for(*data, **options):
     _, train, held = gather_update(recipe, partial(gather_for, pairs_only=True))
     parts = train.take(train.files >= 0), train.take(train.files < 0), held
     return *({*Pairs([part])} for part in parts), train.earlier
-
-
-def weights(run):
-    return Path(run, "model/model.safetensors").read_bytes()
 
 
 def first_run(**options):
@@ -148,7 +145,7 @@ def test_an_update_resumes_exactly_and_not_on_other_earlier_rows(cli):
     lmbook.seq2seq("fixes.jsonl", out="paused-without", callbacks=PAUSE, **options)
     Path("away.jsonl").rename("old.jsonl")
     assert cli("resume", "paused").code == cli("resume", "paused-without").code == 0
-    assert weights("paused") == weights("straight") != weights("without") == weights("paused-without")
+    assert model_bytes("paused") == model_bytes("straight") != model_bytes("without") == model_bytes("paused-without")
 
 
 def test_chats_keep_their_own_system_prompt_and_rows_that_were_too_long_stay_out(capsys):
@@ -173,7 +170,7 @@ def test_running_text_is_mixed_in_and_other_kinds_are_not(cli):
     lmbook.finetune("b.txt", model="one", out="alone", replay=False, **options)
     Path("a.txt").rename("moved.txt")
     lmbook.finetune(["moved.txt", "b.txt"], model="one", out="named", callbacks=PAUSE, **options)
-    assert cli("resume", "named").code == 0 and weights("named") == weights("two") != weights("alone")
+    assert cli("resume", "named").code == 0 and model_bytes("named") == model_bytes("two") != model_bytes("alone")
 
     def summary(data, model):
         return RunFolder(lmbook.finetune(data, model=model, **options).path).status().summary

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from saved import weights
 
 import lmbook
 from lmbook.training import reports
@@ -52,10 +52,6 @@ def start(kind, **changes):
 
 def losses(run):
     return [row["loss"] for row in run.metrics if row["step"]]
-
-
-def weights(run):
-    return load_file(run.path / "model" / "model.safetensors")
 
 
 @pytest.mark.parametrize("kind", RUNS)

@@ -9,12 +9,11 @@ __all__ = ['PromptSet', 'Prompts', 'prepare_prompts']
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .answers import marked_text, template_for
+from .answers import PLAIN_REMARK, marked_text, template_for, template_key
 from .conversations import Template, write_prompt
 from .row_store import Rows, store_examples
 from ..read.conversations import BadRow, Conversation
@@ -75,8 +74,7 @@ def _store(recipe: GrpoRecipe, gathered: Gathered, template: Template) -> tuple[
             yield [ids.get(place, [])]
         facts.update(columns=[*columns], fingerprint=digest.hexdigest(), bad=findings.bad, left_out=findings.left_out())
 
-    words = [template.markers.tokenizer.to_str(), tokenizer.chat_template, str(tokenizer.special_tokens_map)]
-    inputs = ["prompts", words, template.specimen, template.opened([]), recipe.skip_bad]
+    inputs = ["prompts", *template_key(template), recipe.skip_bad]
     return store_examples(recipe, gathered, encode, inputs, len(tokenizer), sides=1)
 
 
@@ -93,7 +91,7 @@ def prepare_prompts(recipe: GrpoRecipe, gathered: Gathered, tokenizer: Any) -> P
     remarks = [f"A reward function is given prompts, completions{''.join(f', {name}' for name in others[:40])}."]
     remarks += filter(None, [facts["left_out"]])
     if tokenizer.chat_template != own_template:
-        remarks.append("This model has no chat template, so it gets a plain one, which is saved with it.")
+        remarks.append(PLAIN_REMARK)
     if cramped := int((train.lengths + most > block_size + 1).sum()):
         remarks.append(f"{cramped:,} prompts leave room for fewer than {most:,} tokens of answer.")
     problem, filling = "", f"{too_long:,} prompts that fill the block of {block_size:,} tokens"
@@ -112,8 +110,7 @@ def prepare_prompts(recipe: GrpoRecipe, gathered: Gathered, tokenizer: Any) -> P
     unwritten = [{"text": "(the model's own answer)", "learned": True}]
     examples = [marked_text(template.markers.tokenizer, ids, np.zeros(len(ids), bool)) + unwritten for ids in firsts]
     sizes = {"longest_tokens": longest, "block_size": block_size, "too_long": too_long}
-    report, dropped = inspect_split(gathered, remarks, examples=examples, **sizes), facts["bad"] + too_long
-    report = replace(report, rows=max(report.rows - dropped, len(train)), skipped=report.skipped + dropped)
-    report = replace(report, train_rows=len(train), held_out_rows=len(held), unused_columns=[])
+    report = inspect_split(gathered, remarks, examples=examples, unused_columns=[], **sizes)
+    report = report.less(facts["bad"] + too_long, len(train), len(held))
     system = gathered.everything.system
     return Prompts(train, held, template, facts["columns"], system, facts["fingerprint"], report, problem)

@@ -14,7 +14,7 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..notes import Meter, format_seconds, in_notebook, note
+from ..notes import Meter, format_seconds, in_notebook, note, shorten
 from ..runs.logs import headline
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def figures(latest: Mapping[str, Any], left: float | None) -> dict[str, str]:
 def one_line(sample: str, width: int = 110) -> str:
     """The start of a sample, on one line and with no control characters."""
     text = re.sub(r"[\x00-\x1f\x7f-\x9f]", "�", re.sub(r"\s+", " ", re.sub(r"\s*\n\s*", " ⏎ ", sample.strip())))
-    return text if len(text) <= width else text[: width - 1] + "…"
+    return shorten(text, width)
 
 # %% ../../nbs/source/display/progress.ipynb #ab4182cf
 class LivePage:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['label_names', 'with_labels', 'head_layers', 'load_classifier', 'freeze_lowest', 'readable_tokens', 'cutting',
-           'label_batch', 'can_pack', 'label_logits']
+           'label_batch', 'can_pack', 'label_logits', 'row_logits']
 
 # %% ../../nbs/source/hf/classifier.ipynb #047b0955
 import copy
@@ -147,3 +147,9 @@ def label_logits(model: Any, batch: dict[str, Tensor]) -> Tensor:
         return model(input_ids=ids, attention_mask=real.long(), return_dict=True).logits.float()
     x, pooler = _first_tokens(stock.base_model, ids, real)[:, None], stock.base_model.pooler
     return stock.classifier(x if pooler is None else stock.dropout(pooler(x))).float()
+
+
+def row_logits(model: Any, rows: Sequence[Sequence[int] | np.ndarray]) -> Tensor:
+    """The same for `rows` of token ids, on the CPU."""
+    batch = {name: torch.from_numpy(each).to(model.device) for name, each in label_batch(rows).items()}
+    return label_logits(model, batch).cpu()

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Row', 'T5_FAMILY', 'encode_texts', 'encode_pairs', 'cut', 'pair_batch', 'pack', 'packed_inputs', 'pair_guesses',
-           'target_owners', 'pair_loss']
+           'target_owners']
 
 # %% ../../nbs/source/hf/pair_loss.ipynb #aefe707d
 import json
@@ -163,8 +163,3 @@ def target_owners(model: Any, batch: dict[str, Tensor]) -> Tensor:
     owners = torch.arange(len(targets), device=targets.device)[:, None].where(targets != IGNORE, IGNORE)
     is_packed = model.config.model_type in T5_FAMILY
     return packed_inputs(batch | {"targets": owners}, owners)["targets"] if is_packed else owners
-
-
-def pair_loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
-    """The cross-entropy of an encoder-decoder, summed over the batch's real targets."""
-    return pair_guesses(model, batch).loss()

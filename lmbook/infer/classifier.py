@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from ..hf.classifier import cutting, label_batch, label_logits, label_names, readable_tokens
+from ..hf.classifier import cutting, label_names, readable_tokens, row_logits
 from ..hf.pretrained import refuse_rowless
 from ..notes import progress
 from ..settings import LmbookError
@@ -63,10 +63,7 @@ class Classifier:
                 were_cut += [bool(each.overflowing) for each in encoded]
                 refuse_rowless(self.tokenizer, config.vocab_size, rows, "A text")
                 for group in by_length([len(row) for row in rows], rows=at_once):
-                    batch = label_batch([rows[place] for place in group])
-                    logits = label_logits(
-                        self.model, {k: torch.tensor(v).to(self.model.device) for k, v in batch.items()}
-                    )
-                    found[first + np.array(group)] = logits.cpu().double().softmax(dim=1).numpy()
+                    logits = row_logits(self.model, [rows[place] for place in group])
+                    found[first + np.array(group)] = logits.double().softmax(dim=1).numpy()
                     advance(len(group))
         return found, were_cut

@@ -21,7 +21,6 @@ from ..read.gathering import Examples, gather, gather_for
 from ..read.inspection import sentences
 from ..read.label_columns import label_key
 from ..read.labels import Labels, text_and_label
-from ..read.layouts import split_named
 from ..recipe import ClassifyRecipe, Recipe
 from ..settings import LmbookError
 
@@ -58,10 +57,7 @@ def score_labels(
     model: OpenModel, names: Sequence[str], options: ExampleOptions, limit: int | None, recipes: Sequence[Recipe]
 ) -> LabelScores:
     """The report on a classifier, for the data called `names`. `recipes` may know its columns."""
-    examples, classifier = _read_as_trained(names, options, recipes), model.classifier
-    examples = (
-        examples if options.split == "all" else examples.of_split(split_named(options.split) or "test", "validation")
-    )
+    examples, classifier = _read_as_trained(names, options, recipes).to_score(options.split), model.classifier
     asked = [(*text_and_label(each), each.where) for each in examples[:limit]]
     texts, keys = [text for text, *_ in asked], set(map(label_key, classifier.names))
     unknown = [*dict.fromkeys(label for _, label, _ in asked if label_key(label) not in keys)]

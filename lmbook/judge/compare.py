@@ -19,10 +19,10 @@ from ..infer.writer import OpenModel, run_recipe
 from .comparison import Contrast, Findings, by_key
 from .evaluate import evaluate, habits_of
 from .general import general_scores, general_verdict
-from .rows import Marked
+from .rows import Marked, html_table
 from .seen import find_seen
 from .text import TextScores
-from ..notes import format_table, note
+from ..notes import format_table, note, shorten
 from ..options import ExampleOptions
 from ..read.answered import check_out, write_table
 from ..read.corpus import spool
@@ -36,8 +36,7 @@ Block = str | list[dict[str, str]]  # a paragraph, or a table
 
 
 def _brief(text: str) -> str:
-    line = text.strip().replace("\n", "⏎")
-    return line if len(line) <= 150 else f"{line[:149]}…"
+    return shorten(text.strip().replace("\n", "⏎"), 150)
 
 
 def _figures(title: str, name: str, each: Difference, first: str, other: str) -> dict[str, str]:
@@ -137,17 +136,8 @@ class Comparison(Findings):
         return "\n\n".join([totals, *parts])
 
     def _repr_html_(self) -> str:
-        def cells(tag: str, values: Any) -> str:
-            texts = (f"{value:.5g}" if isinstance(value, float) else str(value) for value in values)
-            return f"<tr>{''.join(f'<{tag} {left}>{html.escape(text)}</{tag}>' for text in texts)}</tr>"
-
-        def table(rows: list[dict[str, Any]]) -> str:
-            keys = [*dict.fromkeys(key for row in rows for key in row)]
-            lines = [cells("th", keys), *(cells("td", (row.get(key, "") for key in keys)) for row in rows)]
-            return f'<table style="margin: 8px 0">{"".join(lines)}</table>'
-
-        left, blocks = 'style="text-align: left"', [self._totals(), *self.blocks()]
-        body = "".join(f"<p>{html.escape(each)}</p>" if isinstance(each, str) else table(each) for each in blocks)
+        blocks = [self._totals(), *self.blocks()]
+        body = "".join(f"<p>{html.escape(each)}</p>" if isinstance(each, str) else html_table(each) for each in blocks)
         return f'<div class="tex2jax_ignore mathjax_ignore">{body.encode(errors="replace").decode()}</div>'
 
     def markdown(self) -> str:

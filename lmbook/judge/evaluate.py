@@ -38,7 +38,6 @@ from ..read.gathering import Examples, gather
 from ..read.holdings import to_score, token_files_behind
 from ..read.inspection import ONLY_CHOSEN, inspect_examples, sentences
 from ..read.kinds import as_trained, is_text, sources_of
-from ..read.layouts import split_named
 from ..read.listing import one_listing
 from ..read.token_files import TokenFiles, tokenizer_for
 from ..recipe import Recipe
@@ -160,11 +159,9 @@ def evaluate(
         if not is_prose:
             corpus, is_seq2seq = open_corpus(names, options), model.kind == "seq2seq"
             examples = gather(corpus, options, pairs_only=is_seq2seq, limit=limit, default_system=habits.system)
-            scored = examples.of_split(split_named(options.split) or "test", "validation")
-            if options.split != "all" and scored is not examples:
+            if (scored := examples.to_score(options.split)) is not examples:
                 note(f"The rows name their splits, so {len(scored):,} of them are scored; --split picks others.")
-                examples = scored
-            examples = examples[:limit]
+            examples = scored[:limit]
             report = inspect_examples(examples)
             unused = [f"Unused columns: {', '.join(report.unused_columns)}."] if report.unused_columns else []
             for remark in unused + [each for each in report.remarks if not each.startswith(ONLY_CHOSEN)]:

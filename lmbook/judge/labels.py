@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..files import read_json, whole_folder, write_json
-from .rows import Marked, Scores
-from ..notes import format_table
+from .rows import UNSPACED, Marked, Scores, html_table
+from ..notes import format_table, shorten
 from ..read.label_columns import label_key
 from ..runs.verdict import Measure, difference
 
@@ -27,12 +27,11 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/source/judge/labels.ipynb #2e84a0f3
 BASELINE_ROWS = 20_000
-_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai to Khmer, Japanese, Chinese
 
 
 def _words(text: str) -> list[str]:
     text = text[:5000].casefold()
-    return re.findall(rf"[^\W{_UNSPACED}]+|\S", text) + re.findall(f"(?=([{_UNSPACED}]{{2}}))", text)
+    return re.findall(rf"[^\W{UNSPACED}]+|\S", text) + re.findall(f"(?=([{UNSPACED}]{{2}}))", text)
 
 
 def baseline_answers(texts: Sequence[str], labels: Sequence[str], asked: Sequence[str]) -> dict[str, list[str]]:
@@ -154,16 +153,12 @@ class LabelScores(Scores):
     def _repr_html_(self) -> str:
         parts = [f"<p>{html.escape(' '.join(self.sentences()))}</p>"]
         for heading, rows in self.tables(labels=20, mistakes=10).items():
-            lines = [("th", [*rows[0]]), *(("td", [*row.values()]) for row in rows)]
-            cell = '<{0} style="text-align: left">{1}</{0}>'
-            cells = ("".join(cell.format(tag, html.escape(text)) for text in texts) for tag, texts in lines)
-            parts.append(f"<p><b>{heading}</b></p><table>{''.join(f'<tr>{each}</tr>' for each in cells)}</table>")
+            parts.append(f"<p><b>{heading}</b></p>{html_table(rows)}")
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 # %% ../../nbs/source/judge/labels.ipynb #cf5ca7e6
 def _short(text: str, most: int) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    return shorten(" ".join(text.split()), most)
 
 
 def _confusion_plot(names: Sequence[str], confusion: np.ndarray, most: int) -> "Figure":

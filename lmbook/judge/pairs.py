@@ -20,8 +20,8 @@ from ..data.pairs import Buckets, Pair, TokenPair
 from ..hf.pair_loss import cut, encode_pairs, pair_batch, pair_guesses, target_owners
 from ..infer.scorer import logprobs_of
 from ..infer.translate import as_text, on_device, source_limit, write_answers
-from .rows import Marked, Scores
-from ..notes import format_table
+from .rows import UNSPACED, Marked, Scores
+from ..notes import format_table, shorten
 from ..options import Sampling
 from ..runs.verdict import Measure
 
@@ -32,11 +32,6 @@ class Mistake(NamedTuple):
     source: str
     target: str
     written: str
-
-
-def _one_line(text: str) -> str:
-    line = repr(text)[1:-1]
-    return line if len(line) <= 150 else f"{line[:149]}…"
 
 
 class PairScores(Scores):
@@ -73,7 +68,7 @@ class PairScores(Scores):
         tables = []
         for number, mistake in enumerate(self.mistakes[:most], start=1):
             title = f"mistake {number} of {len(self.mistakes):,}"
-            sides = [{"": side, title: _one_line(text)} for side, text in mistake._asdict().items()]
+            sides = [{"": side, title: shorten(repr(text)[1:-1], 150)} for side, text in mistake._asdict().items()]
             tables.append(format_table(sides))
         return tables
 
@@ -91,14 +86,11 @@ class PairScores(Scores):
         return f'<p>{self.headline()} {count}</p><table class="tex2jax_ignore mathjax_ignore">{table}</table>'
 
 # %% ../../nbs/source/judge/pairs.ipynb #be4c8285
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Khmer, Japanese, Chinese
-
-
 def _suits_bleu(target: str) -> bool:
     from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
     words = Tokenizer13a()(target).split()
-    return len(words) >= 4 and len(_UNSPACED.findall(target)) <= 2 * len(words)
+    return len(words) >= 4 and len(re.findall(f"[{UNSPACED}]", target)) <= 2 * len(words)
 
 
 def mark_answers(

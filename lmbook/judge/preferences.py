@@ -7,7 +7,6 @@ __all__ = ['PreferenceScores', 'open_reference', 'score_preferences']
 
 # %% ../../nbs/source/judge/preferences.ipynb #708101d6
 import copy
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -93,10 +92,6 @@ def _score(model: OpenModel, examples: Examples, skip_bad: bool) -> tuple[dict[i
             losses.append(some)
             advance(len(some))
     logprobs = np.array([-each.sum().item() for each in torch.cat(losses).split(counts)]).reshape(-1, 2)
-    if not math.isfinite(logprobs.sum()):
-        raise LmbookError(
-            "The model's loss is not a number: its weights are damaged. Train it again with a lower --lr."
-        )
     scored = {}
     for (example, rows), both, tokens in zip(kept, logprobs, counts[::2], strict=True):
         assert isinstance(example, Conversation)

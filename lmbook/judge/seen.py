@@ -26,7 +26,6 @@ from ..read.corpus import open_corpus
 from ..read.examples import read_examples
 from ..read.gathering import gather
 from ..read.kinds import is_text, sources_of
-from ..read.layouts import split_named
 from ..read.prompts import read_prompts
 from ..settings import LmbookError
 
@@ -89,7 +88,7 @@ def _pairs_of(model: OpenModel, lesson: Lesson) -> list[Pair] | None:
         return None
     reader = read_prompts if "prompts" in JOBS[recipe.job].reads else read_examples
     examples = gather(open_corpus(recipe.data, recipe), recipe, pairs_only=recipe.job == "seq2seq", reader=reader)
-    for chat in examples if recipe.split == "all" else examples.of_split(split_named(recipe.split) or "train"):
+    for chat in examples.to_train(recipe.split):
         if isinstance(chat, Conversation):
             pairs += [Pair(chat.before(at)[-1]["content"], chat.turns[at].message["content"]) for at in chat.answers()]
         elif model.kind != "seq2seq":

@@ -41,7 +41,12 @@ def token_losses(model: OpenModel, rows: Iterable[Window]) -> Iterator[torch.Ten
         # Filler on the right needs no mask, since no token looks at those after it.
         inputs = torch.from_numpy(pad_rows([row[0] for row in batch], 0)).to(model.device)  # (B, T)
         targets = torch.from_numpy(pad_rows([row[1] for row in batch], IGNORE)).to(model.device)
-        yield -token_logprobs(model.model, inputs, targets)[targets != IGNORE].cpu().double()
+        losses = -token_logprobs(model.model, inputs, targets)[targets != IGNORE].cpu().double()
+        if not losses.isfinite().all():
+            raise LmbookError(
+                "The model's loss is not a number: its weights are damaged. Train it again with a lower --lr."
+            )
+        yield losses
 
 
 def window_size(model: OpenModel) -> int:
@@ -196,10 +201,6 @@ def score_text(
                 passages.losses.append(losses)
     if not tokens:
         raise LmbookError("The data holds no text to score. Check the file, and --column or --split if you gave them.")
-    if not math.isfinite(nats):
-        raise LmbookError(
-            "The model's loss is not a number: its weights are damaged. Train it again with a lower --lr."
-        )
     scores = TextScores(
         text_scores(nats, tokens, stream.bytes, stream.characters), passages.marked() if passages else ()
     )

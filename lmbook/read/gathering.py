@@ -146,6 +146,14 @@ class Examples(Sequence[Example]):
         found = next((split for split in splits if split in present), None) if len(present) > 1 else None
         return self.take(self.table[:, 4] == _SPLITS.index(found)) if found else self
 
+    def to_train(self, split: str | None) -> "Examples":
+        """Those to learn from, given the option `split`."""
+        return self if split == "all" else self.of_split(split_named(split) or "train")
+
+    def to_score(self, split: str | None) -> "Examples":
+        """And those to judge a model on."""
+        return self if split == "all" else self.of_split(split_named(split) or "test", "validation")
+
     def digest(self) -> str:
         """Equal for equal examples in the same order, however they were saved."""
         markers = repr([marker.pattern for marker in self.spool.markers])
@@ -352,9 +360,7 @@ def gather_for(
     )
     whole = recipe.replace(percent=100)
     every_split = read(corpus or open_corpus(recipe.data, recipe), recipe, share=recipe.data_share or 1.0)
-    train = everything = (
-        every_split if recipe.split == "all" else every_split.of_split(split_named(recipe.split) or "train")
-    )
+    train = everything = every_split.to_train(recipe.split)
     remarks = train.reading.remarks
     remarks["Rows whose column of splits names another split are not trained on"] += len(every_split) - len(train)
     held = read(open_corpus(valid, whole), whole).of_split("validation", "test") if valid else None

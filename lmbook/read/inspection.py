@@ -99,6 +99,11 @@ class Inspection:
     block_size: int | None = None
     too_long: int | None = None  # examples that do not fit in a block
 
+    def less(self, dropped: int, train: int, held: int) -> "Inspection":
+        """The report once so many rows are `dropped`, which leaves so many to `train` on and `held` out."""
+        rows, skipped = max(self.rows - dropped, train), self.skipped + dropped
+        return replace(self, rows=rows, skipped=skipped, train_rows=train, held_out_rows=held)
+
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values."""
         return asdict(self)

@@ -56,8 +56,7 @@ def _from_table(source: Source, options: LabelOptions, reading: Reading) -> Iter
     names = class_names(next(filter(is_table, source.parts)), layout.answer or "")
     keys = {label_key(str(named_label(row.values, layout.answer, names))) for row in sample}
     for row in source.rows():
-        if reading.share < 1 and reading.chance.random() > reading.share:
-            reading.remarks["Rows beyond what --time or --data-share allows are passed over, at random"] += 1
+        if reading.passes_over():
             continue
         try:
             if (label := label_in(named_label(row.values, layout.answer, names))) not in checked:

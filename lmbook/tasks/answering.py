@@ -146,9 +146,11 @@ def chat_task(
     answers: Answers,
     data: Data,
     objective: Objective,
+    batches: Batches,
     **rest: Any,
 ) -> Task:
     """A task whose samples are the model's answers to the data's questions."""
+    tokens = batches.tokens * computed_share(objective, recipe, data)
     return Task(
         recipe,
         chat_source(recipe, base, hardware, answers.template, answers.system, answers.stops),
@@ -156,6 +158,8 @@ def chat_task(
         objective,
         lambda model, most: " → ".join(answer_questions(recipe, answers, model, most, count=1)[0]),
         answer=partial(answer_questions, recipe, answers),
+        flops_per_token=base.flops(recipe) * tokens / batches.targets,  # the prompts are read too
+        read_per_target=batches.tokens / batches.targets,
         **rest,
     )
 
@@ -176,16 +180,8 @@ def answer_task(recipe: FinetuneRecipe, hardware: Hardware, own: Own = Own()) ->
     passes = 18 if len(answers.train) < 100 else 800 // len(answers.train) - 2
     recipe, memory_bytes = plan_causal(recipe, base, hardware, batches, least_epochs=passes)
     objective = as_trees(causal_objective(recipe, own.loss), recipe, base, hardware)
-    tokens = batches.tokens * computed_share(objective, recipe, data)
-    flops = base.flops(recipe) * tokens / batches.targets  # the prompts are read too
-    costs = {
-        "flops_per_token": flops,
-        "read_per_target": batches.tokens / batches.targets,
-        "memory_bytes": memory_bytes,
-    }
-    task = chat_task(
-        recipe, base, hardware, answers, data, objective, own=loss_record(own.loss, base.size.vocab_size), **costs
-    )
+    code = loss_record(own.loss, base.size.vocab_size)
+    task = chat_task(recipe, base, hardware, answers, data, objective, batches, memory_bytes=memory_bytes, own=code)
     stack, rows = partial(stack_rows, filler=answers.template.end_id), answers.train
     most = rows_to_mark(recipe, base.size.parameters, rows.lengths[:, 0].mean(), hardware.device.type == "cpu")
     task = row_update(task, answers.gathered, rows, answers.held, stack)

@@ -21,25 +21,23 @@ from ..data.mending import first_loss, mend_if_lossy
 from ..files import shown
 from ..hardware.devices import Hardware
 from ..hf.finding import named_folder
-from ..hf.folder import find_model, read_tokenizer
+from ..hf.folder import find_model
 from ..hf.head import Guesses
 from lmbook.hf.pretrained import (
     context_length,
     grow_embeddings,
     load_config,
-    load_pretrained_tokenizer,
     load_weights,
     refuse_rowless,
 )
 from ..hf.tree import FREE_PAR, par_of, reads_trees, with_trees
-from ..notes import note
 from ..read.gathering import Planned
 from ..recipe import PretrainedRecipe
 from ..runs.folder import locate
 from ..settings import LmbookError
-from .learning import Work, expected_steps, plan_learning
+from .learning import Work, default_budget, expected_steps, plan_learning
 from .objectives import OwnLoss, next_token, token_objective
-from .pretrained import Pretrained, fused_parts, plan_setup
+from .pretrained import Pretrained, fused_parts, plan_setup, starting_tokenizer
 from ..training.learner import cut_batch, laid_out, rows_at_once
 from ..training.task import Data, Objective
 
@@ -60,9 +58,7 @@ def _open(recipe: Planned) -> tuple[Planned, Any, Any]:
         raise LmbookError(
             f"{name} is quantized, so its weights cannot be trained. Use the model that it was made from."
         )
-    if not recipe.tokenizer and (folder / "lmbook.json").exists():
-        read_tokenizer(folder)  # refuses a tokenizer that was swapped since the model was saved
-    tokenizer = load_pretrained_tokenizer(recipe.tokenizer or folder, config, recipe.trust_remote_code)
+    tokenizer = starting_tokenizer(recipe, folder, config)
     if not tokenizer.is_fast:
         raise LmbookError(f"{name} has no tokenizer.json, which lmbook needs. Give one with --tokenizer.")
     return recipe.fill(model=name), config, tokenizer
@@ -121,17 +117,6 @@ class Batches(NamedTuple):
     most_in_trees: int | None = None  # the tokens of the heaviest step, if its rows share their beginnings
 
 
-def _default_budget(recipe: Planned, steps_per_epoch: int, affordable_steps: int, least_epochs: int) -> Planned:
-    epochs = max(min(3, math.ceil(20 / steps_per_epoch)), least_epochs)
-    if epochs * steps_per_epoch <= affordable_steps:
-        recipe, chosen = recipe.replace(epochs=epochs), f"{epochs} epoch{'s' * (epochs > 1)}"
-    else:
-        chosen = f"{affordable_steps:,} steps, where an epoch has {steps_per_epoch:,}"
-        recipe = recipe.replace(steps=affordable_steps)
-    note(f"No budget was given, so this run takes {chosen}. Choose your own with --epochs, --steps or --time.")
-    return recipe
-
-
 def plan_causal(
     recipe: Planned,
     base: Pretrained,
@@ -152,7 +137,9 @@ def plan_causal(
     # A typical speed, not a measured one, so that the same command always makes the same plan.
     step_seconds = 6 * base.size.parameters * batches.tokens / (3e11 if hardware.device.type == "cpu" else 6e13)
     if recipe.budget is None:
-        recipe = _default_budget(recipe, batches.per_epoch, max(10, int(300 / step_seconds)), least_epochs)
+        per_epoch, affordable = batches.per_epoch, max(10, int(300 / step_seconds))
+        epochs = max(min(3, math.ceil(20 / per_epoch)), least_epochs)
+        recipe = default_budget(recipe, epochs if epochs * per_epoch <= affordable else 0, affordable, per_epoch)
     if recipe.time:  # evaluating a batch takes a third of a step, and should get a 25th of the time
         recipe = recipe.fill(eval_steps=max(1, int(min(3 * recipe.time / 25 / step_seconds, 16384 / batches.tokens))))
     steps = expected_steps(recipe, batches.per_epoch, batches.targets, step_seconds + 0.05)

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,9 +21,9 @@ from ..batches import IGNORE, Batch
 from ..data.pairs import Buckets
 from ..files import shown
 from ..hardware.devices import Hardware
-from ..hf.classifier import freeze_lowest, label_batch, label_logits
+from ..hf.classifier import freeze_lowest, label_batch, label_logits, row_logits
 from ..hf.folder import ModelInfo
-from ..hf.pretrained import load_config, load_weights
+from ..hf.pretrained import load_config, load_weights, weights_fingerprint
 from ..infer.classifier import Classifier
 from ..jobs import JOBS, Own
 from ..judge.classifier import at_most, baselines_from
@@ -37,22 +36,14 @@ from ..recipe import ClassifyRecipe
 from ..runs.contents import LABEL_REPORT
 from ..settings import LmbookError
 from .label_rows import LabelRows, open_labels
-from .learning import ENOUGH_ROWS, Work, expected_steps, plan_learning
+from .learning import ENOUGH_ROWS, Work, default_budget, expected_steps, plan_learning
 from .objectives import OwnLoss, loss_record, own_sums
-from .pretrained import Pretrained, plan_setup, pretrained_source, weights_fingerprint
+from .pretrained import Pretrained, plan_setup, pretrained_source
 from .probing import calibration, probe
 from .updating import Mix, Mixed, order_rows, plan_update, row_update
 from ..training.task import Data, Finish, Objective, Task
 
 # %% ../../nbs/source/tasks/classify.ipynb #50df945e
-def _choose_budget(recipe: ClassifyRecipe, per_epoch: int, step_seconds: float) -> ClassifyRecipe:
-    epochs, affordable = min(10, max(3, math.ceil(150 / per_epoch))), max(20, int(300 / step_seconds))
-    whole = min(epochs, affordable // per_epoch)
-    chosen = f"{whole} epoch{'s' * (whole > 1)}" if whole else f"{affordable:,} steps, where an epoch has {per_epoch:,}"
-    note(f"No budget was given, so this run takes {chosen}. Choose your own with --epochs, --steps or --time.")
-    return recipe.replace(epochs=whole) if whole else recipe.replace(steps=affordable)
-
-
 def _batches(recipe: ClassifyRecipe, rows: LabelRows) -> Buckets | Mixed:
     """Length often goes with the label, so a few texts are not sorted by it."""
     lengths, mix = rows.train.lengths[:, 0], Mix.of(rows.train, rows.gathered)
@@ -88,7 +79,9 @@ def plan_labels(
     speed = 3e13 if hardware.device.type != "cpu" else 1.2e11 if recipe.precision == "fp32" else 3e11
     tokens = lengths[np.concatenate(batches)].sum() / len(batches)
     step_seconds = 0.015 + flops * tokens / speed
-    recipe = recipe if recipe.budget else _choose_budget(recipe, len(batches), step_seconds)
+    if recipe.budget is None:
+        epochs, affordable = min(10, max(3, math.ceil(150 / len(batches)))), max(20, int(300 / step_seconds))
+        recipe = default_budget(recipe, min(epochs, affordable // len(batches)), affordable, len(batches))
     steps = expected_steps(recipe, len(batches), tokens, step_seconds)
     is_short = bool(recipe.time) and steps < len(batches)
     is_fitted = labels.kept == len(labels.names)
@@ -185,8 +178,7 @@ def closing_report(recipe: ClassifyRecipe, base: Pretrained, hardware: Hardware,
 
     def rehearse(model: Any, count: int) -> object:
         baselines()
-        batch = label_batch([np.ones(typical, int)] * 4 * count)
-        return label_logits(model, {key: torch.tensor(each).to(hardware.device) for key, each in batch.items()}).cpu()
+        return row_logits(model, [np.ones(typical, int)] * 4 * count)
 
     # The texts are read twice, to calibrate and to report, and the plot takes about a second.
     return Finish(scores, rehearse, tokens=math.ceil(2 * len(texts) / 4), seconds=1.0)

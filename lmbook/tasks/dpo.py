@@ -37,7 +37,7 @@ from ..recipe import DpoRecipe
 from ..runs.verdict import Measure
 from ..settings import LmbookError
 from .answering import chat_task, open_chat
-from .causal import Batches, as_trees, causal_guess, check_tokens, computed_share, plan_causal
+from .causal import Batches, as_trees, causal_guess, check_tokens, plan_causal
 from .learning import ENOUGH_ROWS
 from .margins import dpo_values
 from .pretrained import Pretrained, earlier_system
@@ -169,13 +169,7 @@ def make_task(recipe: DpoRecipe, hardware: Hardware, own: Own = Own()) -> Task:
     objective = as_trees(dpo_objective(recipe, preferences), recipe, base, hardware)
     if trees := objective.lay_out:
         objective = replace(objective, lay_out=lambda batch: trees(as_rows(batch)))
-    tokens = batches.tokens * computed_share(objective, recipe, data)
-    costs = {
-        "flops_per_token": base.flops(recipe) * tokens / batches.targets,
-        "read_per_target": batches.tokens / batches.targets,
-        "memory_bytes": memory_bytes,
-    }
-    task = chat_task(recipe, base, hardware, answers, data, objective, **costs)
+    task = chat_task(recipe, base, hardware, answers, data, objective, batches, memory_bytes=memory_bytes)
     # The reference stands for these very weights. And the loss is not one of guessing tokens.
     source = replace(task.source, fingerprint=weights_fingerprint(str(recipe.model)), vocab_size=None)
     return replace(task, source=source, prepare=preferences.prepare, prepared=preferences.prepared)

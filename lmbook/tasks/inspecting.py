@@ -11,14 +11,12 @@ from dataclasses import replace
 
 from ..data.answers import Answers
 from ..data.prompts import Prompts
-from ..data.tokens import prepare_tokens
 from ..hf.finding import without_weights
 from ..hf.folder import find_model, read_config
 from ..hf.pretrained import load_config
 from ..options import flag
 from ..read.corpus import open_corpus
 from ..read.examples import find_layout
-from ..read.holdings import held_out
 from ..read.inspection import Inspection, inspect_text, text_layout
 from ..read.kinds import is_text, sources_of
 from ..read.listing import one_listing
@@ -27,10 +25,12 @@ from ..settings import LmbookError
 from .answering import open_answers
 from .causal import open_causal
 from .dpo import open_preferences
+from .finetune import every_source
 from .grpo import open_prompts
 from .label_rows import open_labels
 from .seq2seq import open_pairs
 from .text import with_tokens
+from .text_update import tokens_for
 
 # %% ../../nbs/source/tasks/inspecting.ipynb #c97e9832
 def _holds_only_prompts(options: InspectOptions) -> bool:
@@ -89,11 +89,8 @@ def inspect_job(recipe: Recipe) -> Inspection:
     if isinstance(recipe, GrpoRecipe):
         return _with_problem(open_prompts(recipe)[2])
     assert isinstance(recipe, FinetuneRecipe)
-    if not is_text(sources_of((*recipe.data, *held_out(recipe.data, recipe.valid, recipe)), recipe), recipe):
+    if not is_text(every_source(recipe), recipe):
         return _with_problem(open_answers(recipe)[2])
     corpus, words = open_corpus(recipe.data, recipe), open_causal(recipe)[1].tokenizer
     report = replace(inspect_text(corpus), layout=text_layout(corpus, recipe))
-    tokens = prepare_tokens(
-        recipe, tokenizer=words.backend_tokenizer, end_id=words.eos_token_id, max_tokens=recipe.data_tokens
-    )
-    return with_tokens(report, tokens)
+    return with_tokens(report, tokens_for(recipe, words))

@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 from ..data.row_store import Facts, Rows, Sides, store_examples
 from ..hf.classifier import cutting, label_names, load_classifier, readable_tokens, with_labels
 from ..hf.finding import without_weights
-from ..hf.folder import find_model, read_tokenizer
+from ..hf.folder import find_model
 from ..hf.pretrained import load_config, load_pretrained_tokenizer, refuse_rowless
 from ..notes import note
 from ..read.gathering import Examples, Gathered, gather_for
@@ -28,7 +28,7 @@ from ..read.inspection import MOST_EXAMPLES, Inspection, as_pieces, inspect_spli
 from ..read.labels import Labels, text_and_label
 from ..recipe import ClassifyRecipe
 from ..settings import LmbookError
-from .pretrained import Pretrained
+from .pretrained import Pretrained, starting_tokenizer
 from .updating import gather_update
 
 # %% ../../nbs/source/tasks/label_rows.ipynb #f00e43e6
@@ -81,10 +81,8 @@ def choose_model(train: Examples) -> str:
 def open_classifier(recipe: ClassifyRecipe, train: Examples) -> tuple[ClassifyRecipe, Pretrained, Labels]:
     """The model to start from, with a head for the labels of `train`."""
     name, trusted = recipe.model or choose_model(train), recipe.trust_remote_code
-    original, folder = load_config(name, "labels", trusted), find_model(name)
-    if not recipe.tokenizer and (folder / "lmbook.json").exists():
-        read_tokenizer(folder)  # refuses a tokenizer that was swapped since the model was saved
-    words = load_pretrained_tokenizer(recipe.tokenizer or folder, original, trusted)
+    original = load_config(name, "labels", trusted)
+    words = starting_tokenizer(recipe, find_model(name), original)
     if recipe.model and not recipe.resume and (problem := _spelling_problem(words, train, False, 0.1)):
         note(f"The tokenizer of {os.path.basename(name)} {problem}. Without --model, lmbook chooses one that can.")
     labels = Labels((text_and_label(each)[1] for each in train), label_names(original))
