@@ -32,6 +32,16 @@ class ModelSize:
     scores: int = 0  # the attention scores that are kept for one token, by a model with no fused attention
     kept: int = 0  # the numbers that all layers keep for one token, where that is known exactly
     halves: int = 1  # in an encoder-decoder, a token passes through only one of two
+    frozen: int = 0  # of the parameters, those that stay as they are even without LoRA
+    frozen_layers: int = 0  # the lowest, which the way back does not reach
+
+    def trained(self, lora: bool, rank: int) -> int:
+        """How many numbers training changes."""
+        return rank * self.features if lora else self.parameters - self.frozen
+
+    def resting_bytes(self, lora: bool, frozen_bytes: int) -> int:
+        """What the other weights take. Under LoRA each has `frozen_bytes`."""
+        return frozen_bytes * self.parameters if lora else 4 * self.frozen
 
     @classmethod
     def of(cls, model: Any) -> Self:
@@ -84,8 +94,7 @@ def memory_needed(
     on_cpu: bool = True,
 ) -> dict[str, int]:
     """Bytes on one device, by purpose, to train on `tokens` at once. `half` is for arithmetic in 16 bits."""
-    trained = rank * size.features if setup.lora else size.parameters
-    frozen = frozen_bytes * size.parameters if setup.lora else 0
+    trained, frozen = size.trained(setup.lora, rank), size.resting_bytes(setup.lora, frozen_bytes)
     # In a stock model, norms and attention add 2 bytes a feature, and adapters keep their own inputs too.
     stock = (4 if half else 6) * size.features * (2 if setup.lora else 1) // size.halves
     activations = ((2 if half else 4) * size.kept or stock) * tokens + 8 * size.scores * tokens
@@ -94,6 +103,8 @@ def memory_needed(
     working = activations // size.layers  # the gradients of the layer that the way back has reached
     if setup.gradient_checkpointing:
         activations = working + 4 * size.width * size.layers * tokens
+    elif not setup.lora:
+        activations -= working * min(size.frozen_layers, size.layers - 1)
     logits = max(256 * size.vocab_size, 2**21 if on_cpu else 2**26)
     return {
         "weights": (4 * trained + frozen) // shards,
@@ -170,8 +181,8 @@ def plan_memory(
         return MemoryPlan(setup, count, sum(parts.values()), tokens, min(parts["gradients"], parts["activations"]) // 2)
 
     def on_host(setup: Setup) -> int:
-        trained = (recipe.lora_rank or 16) * size.features if setup.lora else size.parameters
-        return host_memory_needed(recipe, setup.optimizer, trained, frozen_bytes * size.parameters * setup.lora)
+        trained = size.trained(setup.lora, recipe.lora_rank or 16)
+        return host_memory_needed(recipe, setup.optimizer, trained, size.resting_bytes(setup.lora, frozen_bytes))
 
     if (least := min(map(on_host, setups))) > free_host_bytes:
         ways = ["--lora", "--optimizer adafactor"] * (not setups[-1].lora)

@@ -66,4 +66,8 @@ class Classifier:
                     logits = row_logits(self.model, [rows[place] for place in group])
                     found[first + np.array(group)] = logits.double().softmax(dim=1).numpy()
                     advance(len(group))
+        if not np.isfinite(found).all():
+            raise LmbookError(
+                "The model's scores are not numbers: its weights are damaged. Train it again with a lower --lr."
+            )
         return found, were_cut

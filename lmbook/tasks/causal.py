@@ -133,7 +133,9 @@ def plan_causal(
     padded = batches.most_rows * batches.longest_row
     shares = _takes_trees(recipe, base, hardware) and batches.most_in_trees != padded
     most = (shares and batches.most_in_trees) or padded
-    recipe, memory_bytes = plan_setup(recipe, base, hardware, batches.most_rows, batches.longest_row, 0, most, shares)
+    recipe, memory_bytes = plan_setup(
+        recipe, base, hardware, batches.most_rows, batches.longest_row, None, most, shares
+    )
     # A typical speed, not a measured one, so that the same command always makes the same plan.
     step_seconds = 6 * base.size.parameters * batches.tokens / (3e11 if hardware.device.type == "cpu" else 6e13)
     if recipe.budget is None:

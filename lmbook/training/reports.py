@@ -44,10 +44,12 @@ def estimate_seconds(trainer: Trainer) -> float:
     # The share of the peak that a step reaches. The slower the multiplications, the less the rest matters.
     is_cpu, is_slow = trainer.hardware.device.type == "cpu", trainer.hardware.precision == "fp32"
     share = (0.9 if trainer.recipe.kernels else 0.65) * (1 if is_slow else 0.6) if is_cpu else 1 / 3
-    speed = measure_flops(trainer.hardware) * trainer.ranks.size * share
     flops = trainer.task.flops_per_token or 6 * sum(weight.numel() for weight in trainer.model.parameters())
     held_out = sum(map(computed_tokens, evaluation_batches(trainer.task))) / computed_tokens(first) * tokens_in(first)
     tokens += held_out * (1 + trainer.task.source.trained) / 3  # before and after, with no backward pass
+    # New threads may share one core for a quarter of a second, and until they part every try is twenty times as slow.
+    repeats = 40 if is_cpu and tokens * flops > 1e11 else 4
+    speed = measure_flops(trainer.hardware, repeats=repeats) * trainer.ranks.size * share
     return 0.003 * steps + tokens * flops / speed + saving_seconds(trainer)
 
 # %% ../../nbs/source/training/reports.ipynb #d0886e2d
