@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -12,14 +13,16 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from saved import weights
 from tiny_models import encoder_folder, gpt_folder, stock_folder
 
 import lmbook
+from lmbook.hardware.devices import Hardware
 from lmbook.read.gathering import gather_for
 from lmbook.read.labels import text_and_label
 from lmbook.recipe import ClassifyRecipe
+from lmbook.tasks.classify import make_task
 from lmbook.tasks.label_rows import MODELS
 
 TOPICS = {"fruit": "apple pear plum", "tool": "saw drill file", "=sum": "one two three", "bird": "owl crow hen"}
@@ -100,6 +103,22 @@ def test_frozen_layers_stay_and_the_others_move(run, encoder):
     before, after = load_file(encoder / "model.safetensors"), weights(run)
     same = {name for name in before if before[name].equal(after[f"bert.{name}"])}
     assert same == {name for name in before if name.startswith(("embeddings", "encoder.layer.0"))}
+
+
+def test_frozen_weights_need_no_memory_for_gradients_or_the_optimizer(run):
+    recipe, cpu = run.recipe.replace(micro_batch=1), Hardware(torch.device("cpu"), free_bytes=2**32)
+    whole, part = (make_task(recipe.replace(frozen_layers=layers), cpu) for layers in (0, 2))
+    frozen = sum(weight.numel() for weight in part.source.build().parameters() if not weight.requires_grad)
+    assert whole.memory_bytes - part.memory_bytes >= 12 * frozen > 0
+
+
+def test_damaged_weights_give_no_labels(run, cli):
+    damaged = {name: weight * torch.nan for name, weight in weights(run).items()}
+    save_file(damaged, shutil.copytree(run.path / "model", Path("damaged")) / "model.safetensors")
+    write("test.csv", [["text", "label"], ["apple", "fruit"]])
+    for command in ("predict", "evaluate"):
+        result = cli(command, "damaged", "test.csv", "--column", "text")
+        assert result.code == 2 and "weights are damaged" in result.err
 
 
 @pytest.mark.parametrize("design", ["roberta", "distilbert", "llama", "our own"])

@@ -29,7 +29,7 @@ from lmbook.read.demo import demo_prose
 from lmbook.recipe import TrainRecipe
 from lmbook.runs.folder import RunFolder, RunWriter
 from lmbook.settings import LmbookError
-from lmbook.training import checkpoints
+from lmbook.training import checkpoints, reports
 from lmbook.training import trainer as trainer_module
 from lmbook.training.learner import sum_batch
 from lmbook.training.optimizers import make_optimizers
@@ -236,6 +236,14 @@ def test_a_run_that_is_short_of_time_takes_one_step_and_shows_no_more_answers(mo
     task = counting(loss, held_out=lambda data: [data.batch_at(0, 0.0)], answer=answer)
     state = sit("run", task=task, steps=None, time=10, sample_every=100, sample_tokens=50).state
     assert (state.step, state.progress) == (1, 1) and state.valid and asked.count(50) == 1  # only before training
+
+
+def test_the_estimate_of_time_outlasts_threads_that_start_on_one_core(monkeypatch):
+    trainer, estimates = Trainer(replace(counting_task(TrainRecipe(steps=100)), flops_per_token=1e9), CPU), []
+    for tries in ([1.5e11], [7e9] * 16 + [1.5e11]):
+        monkeypatch.setattr(reports, "measure_flops", lambda _, repeats=4, tries=tries: max(tries[:repeats]))
+        estimates.append(reports.estimate_seconds(trainer))
+    assert estimates[0] == estimates[1]
 
 
 def test_a_budget_of_tokens_ends_at_the_first_step_that_meets_it():
