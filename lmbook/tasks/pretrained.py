@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['set_dropout', 'fuse_gelu', 'safe_precision', 'Pretrained', 'fused_parts', 'plan_setup', 'adapt', 'earlier_system',
-           'pretrained_source']
+           'starting_tokenizer', 'pretrained_source']
 
 # %% ../../nbs/source/tasks/pretrained.ipynb #3ce209a5
 import copy
@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,22 +27,23 @@ from ..fast.strips import use_strips
 from ..hardware.devices import Hardware, native_precision
 from ..hardware.machine import free_host_memory
 from ..hf.adapters import first_base, stack_adapters
-from ..hf.folder import DEFAULT_SAMPLING, ModelInfo, find_model, read_info, write_info
+from ..hf.finding import is_adapter, named_folder
+from ..hf.folder import DEFAULT_SAMPLING, ModelInfo, find_model, read_info, read_tokenizer, write_info
 from ..hf.llama import Llama
 from ..hf.lora import add_lora, save_adapter_and_merge
 from ..hf.memory import MemoryPlan, ModelSize, plan_memory, return_large_blocks
 from ..hf.portable import save_portable, save_stock_tokenizer
 from lmbook.hf.pretrained import (
     download,
-    is_adapter,
+    load_pretrained_tokenizer,
     model_class,
-    named_folder,
     overflows_in_fp16,
     quietly,
     reading,
     weights_fingerprint,
 )
 from ..notes import format_bytes, note
+from ..read.gathering import Planned
 from ..read.pins import pins
 from ..recipe import PretrainedRecipe
 from ..settings import LmbookError, require
@@ -77,7 +78,7 @@ def safe_precision(config: Any, hardware: Hardware) -> str:
     )
     return precision
 
-# %% ../../nbs/source/tasks/pretrained.ipynb #fd7c4e58
+# %% ../../nbs/source/tasks/pretrained.ipynb #fc757d97
 @dataclass(frozen=True)
 class Pretrained:
     """A model to start from. `config` and `tokenizer` are as they should be saved."""
@@ -125,10 +126,7 @@ def _frozen_dtype(recipe: PretrainedRecipe, base: Pretrained) -> torch.dtype:
     return torch.bfloat16 if as_stored else torch.float32
 
 
-_Recipe = TypeVar("_Recipe", bound=PretrainedRecipe)
-
-
-def _with_kernels(recipe: _Recipe, base: Pretrained, hardware: Hardware, is_causal: bool) -> _Recipe:
+def _with_kernels(recipe: Planned, base: Pretrained, hardware: Hardware, is_causal: bool) -> Planned:
     suits = is_causal and hardware.device.type == "cpu" and recipe.precision != "fp16" and not base.has_own_code
     suits = suits and not recipe.compile and recipe.strategy != "fsdp" and recipe.kernels is not False
     works = bool(suits and load_kernels(recipe.precision == "bf16"))
@@ -150,16 +148,18 @@ def _useful_tokens(recipe: PretrainedRecipe, hardware: Hardware, size: ModelSize
 
 
 def plan_setup(
-    recipe: _Recipe,
+    recipe: Planned,
     base: Pretrained,
     hardware: Hardware,
     rows: int,
     row_tokens: int,
-    scores: int = 0,
+    size: ModelSize | None = None,
     step_tokens: int | None = None,
     shares: bool = False,
-) -> tuple[_Recipe, int]:
+) -> tuple[Planned, int]:
     """`recipe` with its precision, optimizer and memory options for batches of this shape, and the bytes needed.
+
+    `size` stands in for that of `base`, where the job knows more of it.
 
     A causal language model has `step_tokens`, the most that one step computes, and its batches are cut by their tokens.
     If it `shares` the beginnings of rows, a piece has room for two of the longest, or a long one would never be shared.
@@ -172,11 +172,11 @@ def plan_setup(
         recipe = recipe.replace(gradient_checkpointing=False)
     recipe = recipe.replace(precision=safe_precision(base.config, hardware))
     free, half, host = hardware.free_bytes, recipe.precision != "fp32", free_host_memory(hardware.device)
-    share = -(-rows // recipe.devices)
+    share, known = -(-rows // recipe.devices), size or base.size
 
-    def fit(recipe: _Recipe) -> tuple[MemoryPlan, dict[str, int]]:
+    def fit(recipe: Planned) -> tuple[MemoryPlan, dict[str, int]]:
         llama = fused_parts(recipe, base)
-        size = replace(base.size, scores=scores, kept=kept_numbers(llama) if llama else 0)
+        size = replace(known, kept=kept_numbers(llama) if llama else 0)
         limit = recipe.micro_tokens or max(_useful_tokens(recipe, hardware, size), row_tokens * (1 + shares))
         at_once, most = min(share, recipe.micro_batch or max(1, limit // row_tokens)), step_tokens
         if by_tokens := step_tokens and not recipe.micro_batch:
@@ -262,6 +262,13 @@ def _generation(model: Any, stop_ids: Collection[int]) -> Any:
 def earlier_system(recipe: PretrainedRecipe) -> str | None:
     """The system prompt of the run that `recipe` starts from. Rows that have none of their own go on with it."""
     return read_info(find_model(recipe.model)).system if recipe.model and os.path.isdir(recipe.model) else None
+
+
+def starting_tokenizer(recipe: PretrainedRecipe, folder: Path, config: Any) -> Any:
+    """The recipe's tokenizer, or else that of the starting model in `folder`."""
+    if not recipe.tokenizer and (folder / "lmbook.json").exists():
+        read_tokenizer(folder)  # refuses a tokenizer that was swapped since the model was saved
+    return load_pretrained_tokenizer(recipe.tokenizer or folder, config, recipe.trust_remote_code)
 
 
 def pretrained_source(
