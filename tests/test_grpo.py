@@ -313,9 +313,8 @@ def test_a_reward_that_raises_stops_the_run_after_saving_and_it_resumes_exactly(
     assert (run.status.state, run.status.step) == ("failed", saved) and run.generate("1 + 1", max_tokens=2, seed=0)
     calls += [0] * 1000
     whole = grpo(model, flaky, valid_fraction=0.4, batch_size=3)
-    assert model_bytes(run.resume(reward=flaky).path) == model_bytes(whole.path) and history("run") == history(
-        whole.path
-    )
+    assert model_bytes(run.resume(reward=flaky)) == model_bytes(whole)
+    assert history("run") == history(whole.path)
 
 
 @pytest.mark.parametrize(

@@ -631,10 +631,8 @@ def test_a_row_with_the_names_in_source_and_target_is_the_header(name, source):
 def test_text_with_tabs_is_a_table_only_with_a_header_or_for_pairs():
     play = "HAMLET\tTo be, or not.\nOPHELIA\tGood my lord.\nHAMLET\tI humbly thank you.\n"
     assert read(save("play.txt", play)) == [play]
-    assert next(open_corpus("play.txt", Seq2SeqRecipe(model="t5")).rows()).values == {
-        "1": "HAMLET",
-        "2": "To be, or not.",
-    }
+    first = next(open_corpus("play.txt", Seq2SeqRecipe(model="t5")).rows())
+    assert first.values == {"1": "HAMLET", "2": "To be, or not."}
 
 
 def test_cells_of_a_workbook_read_as_they_are_shown():
@@ -814,10 +812,8 @@ def test_a_folder_named_in_an_older_tools_config_keeps_its_splits():
     config = {"dataset_repo_name": "pairs", "pretrained_seq2seq_repo_name": "t5", "max_token_length": 64}
     recipe = recipe_for("seq2seq", {"config": save("statement.json", json.dumps(config))})
     sides = (recipe.data, held_out(recipe.data, recipe.valid, recipe))
-    assert [[row.values["source"] for row in open_corpus(side, recipe).rows()] for side in sides] == [
-        ["train"],
-        ["valid"],
-    ]
+    sources = [[row.values["source"] for row in open_corpus(side, recipe).rows()] for side in sides]
+    assert sources == [["train"], ["valid"]]
 
 
 def test_split_is_honoured_or_refused():

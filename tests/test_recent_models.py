@@ -199,9 +199,8 @@ def test_resuming_gets_the_revisions_that_the_run_began_with(hub, cli, cached, m
         shutil.rmtree(constants.HF_HUB_CACHE)
         monkeypatch.setenv("LMBOOK_CACHE_DIR", str(new_cache()))
     assert cli("resume", "finetune").code == cli("train", "ann/poems", "--out", "train", "--resume").code == 0
-    assert model_bytes("finetune") == model_bytes("finetune-whole") and model_bytes("train") == model_bytes(
-        "train-whole"
-    )
+    assert model_bytes("finetune") == model_bytes("finetune-whole")
+    assert model_bytes("train") == model_bytes("train-whole")
     adapter = json.loads(Path("finetune/model/adapter/adapter_config.json").read_bytes())
     assert adapter["revision"] == first["models/ann/tiny"]
     lmbook.finetune("ann/poems", out="later", **options | tuned)

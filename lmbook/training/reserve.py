@@ -79,7 +79,7 @@ class KeepReserve:
 
     def __init__(self, trainer: Trainer, held_out: Sequence[Batch], folder: Path) -> None:
         self.trainer, self.measure = trainer, lambda: rehearse(trainer, held_out, folder)
-        self.rehearsals, self.cost = 0, 0.0
+        self.rehearsals = 0
 
     def __call__(self, step: Step) -> None:
         budget, state = self.trainer.budget, self.trainer.state
@@ -87,10 +87,10 @@ class KeepReserve:
             return
         if self.rehearsals == 0:
             budget.reserve, self.rehearsals = self.measure(), 1
-            self.cost = budget.elapsed() - step.seconds  # the real work takes at least as long as its rehearsal did
-            if self.trainer.ranks.of_first(budget.elapsed() + budget.step_seconds() + self.cost)[0] > budget.seconds:
+            closing = budget.elapsed() - step.seconds  # the real work takes at least as long as its rehearsal did
+            if self.trainer.ranks.of_first(budget.elapsed() + budget.step_seconds() + closing)[0] > budget.seconds:
                 state.progress, step.progress, step.last = 1.0, 1.0, True  # there is no time for a second step
                 return
-        large = budget.reserve > max(budget.seconds / 7, 3 * self.cost)
+        large = budget.reserve > budget.seconds / 7
         if self.rehearsals == 1 and large and step.seconds + 2 * budget.reserve > budget.seconds:
             budget.reserve, self.rehearsals = min(budget.reserve, self.measure()), 2
