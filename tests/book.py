@@ -1,6 +1,7 @@
 """Run a chapter as a reader would, in a fresh kernel. `python tests/book.py [--full] [NAME...]` stores the outputs."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -19,10 +20,9 @@ CHAPTERS = sorted(
 # The first line of a solution. The site folds it by itself, and JupyterLab by the cell's metadata.
 SOLUTION = '#| code-fold: true\n#| code-summary: "Solution"\n'
 # `--full` runs these with `scale = full`.
-FULL_SCALE = [
-    *BOOK.glob("[0-9]*.ipynb"),
-    *(BOOK / "howto" / f"{name}.ipynb" for name in ("own_text", "names", "finetune_a_book", "questions")),
-]
+FULL_SCALE = [*BOOK.glob("[0-9]*.ipynb"), *BOOK.glob("howto/*.ipynb")]
+# A line such as " 64%  Writing", which appears only if the machine was slow. A table's row has a second wide gap.
+PROGRESS = re.compile(r"^([ \d]{2}\d%  (?!.*  ).+|.+: [\d,]+ so far)\n", re.MULTILINE)
 
 
 def name_of(path):
@@ -75,6 +75,9 @@ def store(notebook, path):
                 if "execution_count" in output:
                     output.execution_count = None
                 output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+                if "text" in output and path in FULL_SCALE:
+                    output.text = PROGRESS.sub("", output.text)
+            cell.outputs = [output for output in cell.outputs if output.get("text") != ""]
     nbformat.write(notebook, path)
 
 

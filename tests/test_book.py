@@ -12,7 +12,7 @@ import address
 import book_site
 import pytest
 import yaml
-from book import BOOK, CHAPTERS, ROOT, SOLUTION, name_of, read
+from book import BOOK, CHAPTERS, FULL_SCALE, PROGRESS, ROOT, SOLUTION, name_of, read
 from nbdev.process import NBProcessor
 
 
@@ -156,6 +156,13 @@ def test_stored_outputs_hold_no_errors_and_no_absolute_paths():
                 if output.output_type == "error" or re.search(r"(?<![\w.])/(home|root|tmp|work|Users)/", shown):
                     faults.append(f"{name_of(chapter)}: {shown[:200]}")
     assert not faults
+
+
+def test_chapters_and_how_tos_show_no_half_done_progress():
+    assert PROGRESS.sub("", " 64%  Writing\n100%  mail  dates\n") == "100%  mail  dates\n"
+    for page in FULL_SCALE:
+        printed = "".join(output.get("text", "") for cell in read(page).cells for output in cell.get("outputs", []))
+        assert not PROGRESS.findall(printed), f"run `make outputs CHAPTERS={name_of(page)}`"
 
 
 def test_the_workflows_pass_actionlint():

@@ -20,11 +20,10 @@ from unittest.mock import patch
 from urllib.request import urlopen
 
 import gguf
-import nbformat
 import pytest
 import torch
 import transformers
-from book import BOOK
+from book import BOOK, read
 from older_tools import put, put_characters, put_nanogpt, stock_gpt2, taught
 from saved import weights
 from servers import program
@@ -56,7 +55,7 @@ def story(step, count=500):
 
 
 def commands(path):
-    prose = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "markdown")
+    prose = "\n".join(cell.source for cell in read(path).cells if cell.cell_type == "markdown")
     blocks = "".join(re.findall(r"```(?:sh|bash|shell|console)\n(.*?)```", prose, re.DOTALL)).replace("\\\n", "")
     return [shlex.split(line, comments=True) for line in blocks.splitlines() if line.strip()]
 
@@ -123,6 +122,7 @@ def own_text(page):
     assert lmbook.load("my-model-2").status.parameters == lmbook.load("my-model").status.parameters
     first, further = page.rows("evaluate my-model my-model-2")
     assert further["bits_per_byte"] < first["bits_per_byte"] == scores["bits_per_byte"]
+    names(page)
 
 
 def names(page):
@@ -168,9 +168,10 @@ def finetune_a_book(page):
     tuned, original = page.rows("evaluate my-gpt2 openai-community/gpt2")
     assert tuned["bits_per_byte"] < original["bits_per_byte"] / 2
 
-    page("finetune book.txt --model openai-community/gpt2 --lora", *QUIET, "--lr", 0.01, steps=10)
+    page("finetune book.txt --model openai-community/gpt2 --lora-rank", *QUIET, "--lr", 0.01, steps=10)
     assert weights("my-lora").keys() == weights("my-gpt2").keys()
-    assert Path("my-lora/model/adapter/adapter_config.json").is_file()
+    adapter = json.loads(Path("my-lora/model/adapter/adapter_config.json").read_bytes())
+    assert (adapter["r"], adapter["lora_alpha"]) == (8, 16)
     assert lmbook.load("my-lora").evaluate("unseen.txt")["loss"] < original["loss"]
 
     model, ids = (
@@ -188,17 +189,18 @@ def finetune_a_book(page):
 def questions(page):
     answers = {"When do you open?": "At nine.", "Do you deliver?": "Yes, in town.", "Is it dear?": "No!"}
     lines = [json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in answers.items()]
-    put("questions.jsonl", "".join(lines * 4))
-    put("unseen-questions.jsonl", "".join(lines).replace("No!", "Rather."))
+    rows = "".join(f'{question},"{answer}"\n' for question, answer in answers.items())
+    put("questions.csv", "question,answer\n" + rows * 4)
+    put("unseen-questions.csv", "question,answer\n" + rows.replace("No!", "Rather."))
     stand_in("HuggingFaceTB/SmolLM2-135M-Instruct", "".join(lines * 4), chat=True)
     stand_in("google-t5/t5-small", "".join(lines * 4))
     everything = ["--valid", put("valid.jsonl", "".join(lines)), *QUIET]  # three questions leave none to hold out
 
-    assert re.search(r"When do you open\?.*⟦At nine\.", page("inspect questions.jsonl").out, re.DOTALL)
-    page("finetune questions.jsonl", *everything, "--lr", 0.01, steps=120)
+    assert re.search(r"When do you open\?.*⟦At nine\.", page("inspect questions.csv").out, re.DOTALL)
+    page("finetune questions.csv", *everything, "--lr", 0.01, steps=120)
     assert page("generate helper").out == "At nine.\n"
 
-    page("seq2seq questions.jsonl", *everything, "--lr", 0.02, steps=120)
+    page("seq2seq questions.csv", *everything, "--lr", 0.02, steps=120)
     assert page("generate translator").out == "At nine.\n"
     scores = page("evaluate translator").out
     assert re.search(r"exact.match\s+(0\.6667|66\.7)", scores) and "chrf" in scores.lower()
@@ -227,8 +229,13 @@ def studio(page):
         assert "<title>lmbook studio</title>" in reply.read().decode()
 
 
-def several_gpus(page):
+def long_runs(page):
     put("corpus/one.txt", story(5))
+    page("train corpus", *SMALL, *CHECKPOINTS, steps=3)
+    ended = as_if_killed("long")
+    assert "from step 2" in page("resume long").err
+    torch.testing.assert_close(weights("long"), ended, rtol=0, atol=0)
+
     checks = page("doctor").out
     assert torch.__version__ in checks and "FAILED" not in checks
 
@@ -324,7 +331,7 @@ def rewards(page):
     lines = [json.dumps({"prompt": f"What is {n % 9} + 0?", "answer": str(n % 9)}) + "\n" for n in range(9)]
     put("sums.jsonl", "".join(lines))
     stand_in("HuggingFaceTB/SmolLM2-135M-Instruct", "".join(lines), chat=True)
-    put("rewards.py", re.search(r"```python\n(.*?)```", nbformat.read(page.path, 4).cells[3].source, re.DOTALL)[1])
+    put("rewards.py", next(cell.source for cell in read(page.path).cells if cell.source.startswith("def brief")))
     assert re.search(r"What is 0 \+ 0\?.*⟦\(the model's own", page("inspect sums.jsonl").out, re.DOTALL)
     page("grpo sums.jsonl", "--precision", "fp32", steps=2)
     page("grpo sums.jsonl --model adder", "--precision", "fp32", steps=2)
@@ -334,39 +341,23 @@ def rewards(page):
 
 
 def ladder(page):
-    """The chats are rude, unsure or right. Preferences must cure the first, and rewards the second."""
+    """Each command takes the run before it. The page's own cells check what each stage teaches."""
     asked = [f"{when} {what}?" for when, what in product(*PARTS[:2])]
 
-    def shares(run):
-        said = lmbook.load(run).generate(asked, n=4, temperature=1, max_tokens=16, seed=0)
-        return share_in(said, ["It was here."]), share_in(said, ["too dark"])
-
-    def rows(name, *each):
+    def rows(name, each):
         put(name, "".join(json.dumps(row) + "\n" for row in each))
 
-    def chat(question, answer):
-        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
-
+    answer = {"role": "assistant", "content": "It was here."}
     put("world.txt", story(5, 200))
-    rows(
-        "chats.jsonl",
-        *(chat(*both) for both in product(asked, ["too dark", "too dark", "again", "again", "It was here."])),
-    )
-    liked = product(asked, ["again", "again", "It was here."])
-    rows(
-        "preferences.jsonl",
-        *({"prompt": question, "chosen": answer, "rejected": "too dark"} for question, answer in liked),
-    )
-    rows("questions.jsonl", *({"prompt": question, "answer": "It was here."} for question in asked))
+    rows("chats.jsonl", ({"messages": [{"role": "user", "content": question}, answer]} for question in asked))
+    rows("preferences.jsonl", ({"prompt": each, "chosen": "It was here.", "rejected": "too dark"} for each in asked))
+    rows("questions.jsonl", ({"prompt": question, "answer": "It was here."} for question in asked))
 
-    page("train world.txt", *SMALL, "--block-size", 48, steps=20)
-    page("finetune chats.jsonl", *QUIET, "--lr", 0.01, steps=60)
-    assert not Path("base/model/chat_template.jinja").exists() and shares("answers")[1] > 0.2
-    page("dpo preferences.jsonl", *QUIET, "--lr", 0.003, steps=20)
-    right, rude = shares("mannered")
-    assert rude < 0.1 and right < 0.6
-    page("grpo questions.jsonl", "--precision", "fp32", "--lr", 0.003, steps=15)
-    assert shares("assistant")[0] > 0.75
+    page("train world.txt", *SMALL, "--block-size", 48, steps=10)
+    page("finetune chats.jsonl", *QUIET, "--lr", 0.01, steps=40)
+    assert not Path("base/model/chat_template.jinja").exists()
+    page("dpo preferences.jsonl", *QUIET, steps=1)
+    page("grpo questions.jsonl", "--precision", "fp32", steps=1)
     with patch("sys.stdin", io.StringIO("a cold day?\n")):
         assert page("chat assistant", "--temperature", 0).out == "It was here.\n"
 
@@ -396,13 +387,14 @@ def is_it_better(page):
     first, second = page.rows("evaluate helper")
     assert first["in_training_data"] == 0 and second["files"].keys() == first["against"][0]["files"].keys()
     assert "## Comparison" in Path("helper/model/README.md").read_text(encoding="utf-8")
+    benchmarks(page)
 
 
 def benchmarks(page):
     from lm_eval.__main__ import cli_evaluate
     from lm_eval.tasks import TaskManager
 
-    prose = "".join(cell.source for cell in nbformat.read(BOOK / "howto" / "benchmarks.ipynb", as_version=4).cells)
+    prose = "".join(cell.source for cell in read(page.path).cells)
     blocks = dict(re.findall(r"```(json|yaml)\n(.*?)```", prose, re.DOTALL))
     put("quiz.jsonl", blocks["json"])
     put("tasks/quiz.yaml", blocks["yaml"])
@@ -430,17 +422,15 @@ CHECKS = {
     check.__name__: check
     for check in (
         own_text,
-        names,
         finetune_a_book,
         updating,
         questions,
         preferences,
         studio,
-        several_gpus,
+        long_runs,
         coming_from,
         tables,
         is_it_better,
-        benchmarks,
         classify,
         chat_and_serve,
         rewards,
