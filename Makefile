@@ -14,7 +14,7 @@ QUICK := $(patsubst %,tests/test_%.py,book cli kernels pretrain finetune seq2seq
 # `make lowest` adds these, for the libraries that the quick tests do not reach.
 RANGES := $(patsubst %,tests/test_%.py,reading layouts hub_datasets gguf server platforms recent_models)
 
-.PHONY: demo test check lint style lab export outputs docs figures readme tools quarto xla lowest
+.PHONY: demo test check lint style lab export outputs docs docs-test figures readme tools quarto xla lowest
 
 demo: .venv/installed ## Train on the built-in text for a minute, and print samples
 	run=$$($(BIN)/lmbook train --time 60s) && $(BIN)/lmbook generate "$$run" --prompt "The" -n 3 --max-tokens 80
@@ -58,9 +58,11 @@ readme: quarto .venv/installed ## Write README.md from nbs/index.ipynb
 	$(NBDEV)-readme
 	$(BIN)/python tools/book_site.py readme
 
-docs: quarto .venv/installed ## Build the site in _docs/, and check its links
-	$(NBDEV)-docs
-	$(BIN)/python tools/book_site.py finish
+docs: quarto .venv/installed ## Build the site in _docs/ and check its links, or only CHAPTERS="05_gpt howto/names"
+	$(WITH_QUARTO) $(BIN)/python tools/book_site.py docs $(CHAPTERS)
+
+docs-test: .venv/installed ## Read every page of _docs/ in Chromium; `make test` reads only a few
+	BOOK_SITE=_docs $(BIN)/pytest tests/test_site.py
 
 tools: ## Put Quarto, llama.cpp and actionlint from conda-forge in .tools/
 	micromamba create -y -q -p "$(CURDIR)/.tools" -c conda-forge quarto llama.cpp actionlint

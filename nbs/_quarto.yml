@@ -1,28 +1,37 @@
 project:
   type: website
   output-dir: _docs
-  resources: [images/*]
+  resources: [images/*, theme/*.js]
 
 format:
   html:
     theme:
-      light: flatly
-      dark: darkly
+      light: [theme/book.scss, theme/light.scss]
+      dark: [theme/book.scss, theme/dark.scss]
     respect-user-color-scheme: true
-    css: styles.css
+    highlight-style: a11y
+    include-in-header:
+      text: |
+        <link rel="icon" href="data:,">
+        <link rel="stylesheet" href="/pagefind/pagefind-component-ui.css">
+        <script type="module" src="/pagefind/pagefind-component-ui.js"></script>
+        <script type="module" src="/theme/search.js"></script>
+        <script type="module" src="/theme/reading.js"></script>
     toc: true
+    search: false
     html-math-method: mathml  # browsers draw it themselves, with no script from elsewhere
     code-overflow: scroll
     grid:
-      body-width: 1000px
+      sidebar-width: 280px
+      body-width: 1040px
+      margin-width: 220px
 
 website:
   title: lmbook
   page-navigation: true
-  search: true
+  search: false  # Quarto's own matches only whole phrases; theme/search.js puts Pagefind in its place
   sidebar:
     style: docked
-    search: true
     collapse-level: 1
 
 metadata-files: [sidebar.yml]

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import address
-import book_site
+import book_pages
 import pytest
 import yaml
 from book import BOOK, CHAPTERS, FULL_SCALE, PROGRESS, ROOT, SOLUTION, name_of, read
@@ -80,8 +80,8 @@ def test_one_setting_gives_the_address_to_the_chapters_the_readme_and_the_site(t
         for path, text in changes.items():
             path.write_text(text, encoding="utf-8")
 
-        monkeypatch.setattr(book_site, "repository", lambda: address.repository(tmp_path))
-        page = NBProcessor(tmp_path / names[2], book_site.ShowSource, rm_directives=False)
+        monkeypatch.setattr(book_pages, "repository", lambda: address.repository(tmp_path))
+        page = NBProcessor(tmp_path / names[2], book_pages.ShowSource, rm_directives=False)
         page.process()
         link = "(https://colab.research.google.com/github/ann/lmbook/blob/main/nbs/01_tokenizer.ipynb)"
         assert (link in page.nb.cells[1].source) == bool(setting)
@@ -94,8 +94,11 @@ def test_no_page_installs_lmbook_by_its_name_alone():
         assert not re.search(r"pip install [^\n`]*(?<![\w/.-])lmbook(?!\[\w+\] @)", text), path.name
 
 
-def test_the_sidebar_shows_every_notebook_once():
+def test_the_sidebar_and_its_list_of_source_show_every_notebook_once():
     def pages(entry):
+        if entry == book_pages.SOURCE_INDEX:
+            listed = book_pages.source_index([path.relative_to(BOOK).as_posix() for path in CHAPTERS])
+            return [BOOK / link for link in re.findall(r"^- .*?\]\(/(\S+)\)", listed, re.MULTILINE)]
         if isinstance(entry, str):
             found = list(BOOK.glob(entry))
             assert found, f"the sidebar names {entry}, which is not there"

@@ -1,62 +1,73 @@
-"""What the site needs beyond nbdev and Quarto: pages of source, links to them, and a check of every link."""
+"""Build the site: Quarto's pages, a page for each module, the search index, and a check of every link."""
 
+import argparse
 import ast
 import html
+import os
 import re
+import shutil
+import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from html.parser import HTMLParser
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from address import colab_link, repository
-from nbdev.process import Processor
-from nbdev.processors import mk_cell
+from address import ROOT
+from book_pages import BOOK, stage
+from nbdev.quarto_render import render_quarto
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_for_filename
 
-ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "_docs"
+# The part of the book that a page is in, by its folder. nbs/theme/pagefind.js orders what search finds by these.
+PARTS = {"index.html": "Overview", "howto": "How to", "reference": "Reference", "source": "Source"}
 
 
-class ShowSource(Processor):
-    """Show `exports` cells, fold `export` cells away, and link each notebook to its module and its repository."""
-
-    def begin(self) -> None:
-        if address := repository():
-            name = Path(self.nb.path_).name
-            colab = name[0].isdigit() and colab_link(address, name)  # only the chapters install lmbook
-            links = f"[Open in Colab]({colab}) · " * bool(colab) + f"[Repository]({address})"
-            self.nb.cells.insert(1, mk_cell(f"[{links}]{{.source-link}}", "markdown"))
-        for cell in list(self.nb.cells):
-            if cell.cell_type == "code" and (module := cell.directives_.get("default_exp")):
-                path = "lmbook/" + module.replace(".", "/")
-                link = f"[This notebook exports [`{path}.py`](/{path}.html).]{{.source-link}}"
-                self.nb.cells[self.nb.cells.index(cell)] = mk_cell(link, "markdown")
-
-    def cell(self, cell: Any) -> None:
-        if cell.cell_type == "markdown" and cell.source:  # a link to a C file in the checkout leads to its page
-            cell.source = re.sub(r"\((?:\.\./)+(lmbook/[\w/]+\.[ch])\)", r"(/\1.html)", cell.source)
-        if cell.cell_type == "code" and cell.source and {"export", "exporti"} & cell.directives_.keys():
-            kinds = (ast.FunctionDef, ast.ClassDef)
-            names = [node.name for node in ast.parse(cell.source).body if isinstance(node, kinds)]
-            label = ", ".join(f"`{name}`" for name in names) or ("imports" if "import " in cell.source else "constants")
-            cell.source = f'#| code-fold: true\n#| code-summary: "Source: {label}"\n{cell.source}'
+def build(names: Sequence[str], site: Path, workers: int) -> None:
+    """Write into `site` the pages of the notebooks at these paths in nbs/, and all that they need."""
+    with tempfile.TemporaryDirectory() as folder:
+        project = Path(folder)
+        stage(names, project)
+        render_quarto(project, project / SITE.name, workers)
+        shutil.rmtree(site, ignore_errors=True)
+        shutil.move(project / SITE.name, site)
+    write_search_index(site)
+    write_source_pages(site)
 
 
-def write_source_pages() -> None:
-    """One highlighted page for each module and C file, under lmbook/ on the site, with an anchor at each definition."""
-    light, dark = HtmlFormatter(style="friendly"), HtmlFormatter(style="github-dark")
-    style = f"{light.get_style_defs('body')}@media (prefers-color-scheme: dark){{{dark.get_style_defs('body')}}}"
+def write_search_index(site: Path) -> None:
+    """Mark each page's text and its part for Pagefind, and run that. Words in prose count for more than in code."""
+    for page in site.rglob("*.html"):
+        part = PARTS.get(page.relative_to(site).parts[0], "Chapters")
+        text = page.read_text(encoding="utf-8")
+        text = text.replace("<main ", f'<main data-pagefind-body data-pagefind-filter="part:{part}" ', 1)
+        page.write_text(text.replace('<div class="cell"', '<div data-pagefind-weight="0.5" class="cell"'), "utf-8")
+    ignored = ".quarto-page-breadcrumbs, .source-link, summary, math"
+    command = [sys.executable, "-m", "pagefind", "--quiet", "--site", str(site), "--exclude-selectors", ignored]
+    subprocess.run(command, check=True)
+
+
+def write_source_pages(site: Path) -> None:
+    """A highlighted page for each module and C file that the site links to, with an anchor at each definition."""
+    style = "pre{white-space:pre-wrap;overflow-wrap:anywhere}"
+    for scheme, colours in (("light", "default"), ("dark", "github-dark")):
+        style += f"@media (prefers-color-scheme:{scheme}){{{HtmlFormatter(style=colours).get_style_defs('body')}}}"
+    link = re.compile(r'href="[./]*(lmbook/[\w/.]+\.html)')
+    linked = {found for page in site.rglob("*.html") for found in link.findall(page.read_text(encoding="utf-8"))}
     for module in [*(ROOT / "lmbook").rglob("*.py"), *(ROOT / "lmbook").rglob("*.[ch]")]:
         name, source = module.relative_to(ROOT), module.read_text(encoding="utf-8")
+        address = f"{name.as_posix().removesuffix('.py')}.html"
+        if address not in linked:
+            continue
         lexer = get_lexer_for_filename(module.name, stripnl=False)
         lines = highlight(source, lexer, HtmlFormatter(nowrap=True)).split("\n")
         for node in ast.walk(ast.parse(source)) if module.suffix == ".py" else ():
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 lines[node.lineno - 1] = f'<a id="{node.name}"></a>{lines[node.lineno - 1]}'
-        page = SITE / f"{str(name).removesuffix('.py')}.html"
+        page = site / address
         page.parent.mkdir(parents=True, exist_ok=True)
         head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         head += f"<title>{html.escape(str(name))}</title>"
@@ -77,9 +88,9 @@ class Page(HTMLParser):
         self.anchors |= {value for key, value in attrs if key == "id" and value}
 
 
-def broken_links() -> list[str]:
+def broken_links(site: Path) -> list[str]:
     """Links within the site that lead to no file, or to no anchor in it."""
-    pages = {path: Page(path) for path in SITE.rglob("*.html")}
+    pages = {path: Page(path) for path in site.rglob("*.html")}
     broken = []
     for path, page in pages.items():
         for link in page.links:
@@ -87,14 +98,14 @@ def broken_links() -> list[str]:
                 continue
             target = (path.parent / unquote(address.path)).resolve() if address.path else path
             if not target.exists() or (target in pages and unquote(address.fragment) not in pages[target].anchors):
-                broken.append(f"{path.relative_to(SITE)} links to {link}, which is not there")
+                broken.append(f"{path.relative_to(site)} links to {link}, which is not there")
     return broken
 
 
-def raw_formulas() -> list[str]:
+def raw_formulas(site: Path) -> list[str]:
     """Pages with TeX that was not turned into MathML, and so would be shown as it was typed."""
-    pages = (path for path in SITE.rglob("*.html") if b'<span class="math ' in path.read_bytes())
-    return [f"{path.relative_to(SITE)} has a formula that could not be drawn" for path in pages]
+    pages = (path for path in site.rglob("*.html") if b'<span class="math ' in path.read_bytes())
+    return [f"{path.relative_to(site)} has a formula that could not be drawn" for path in pages]
 
 
 def mend_readme() -> None:
@@ -105,8 +116,19 @@ def mend_readme() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["readme"]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["docs", "readme"])
+    parser.add_argument("pages", nargs="*", help="build only these, such as 05_gpt or howto/names, and check no links")
+    parser.add_argument("--out", type=Path, default=SITE, help="a new folder to build them in")
+    asked = parser.parse_intermixed_args()
+    if asked.what == "readme":
         mend_readme()
+    elif asked.out != SITE and asked.out.exists():
+        parser.error(f"{asked.out} is there already")
+    elif asked.pages:
+        build([f"{page}.ipynb" for page in dict.fromkeys(["index", *asked.pages])], asked.out, workers=1)
     else:
-        write_source_pages()
-        sys.exit("\n".join(broken_links() + raw_formulas()) or 0)
+        notebooks = (path.relative_to(BOOK) for path in sorted(BOOK.rglob("*.ipynb")))
+        names = [path.as_posix() for path in notebooks if not {"scratch", ".ipynb_checkpoints"} & set(path.parts)]
+        build(names, asked.out, workers=os.cpu_count() or 1)
+        sys.exit("\n".join(broken_links(asked.out.resolve()) + raw_formulas(asked.out)) or 0)

@@ -23,6 +23,7 @@ jobs:
           cache-dependency-path: constraints.txt
       - uses: quarto-dev/quarto-actions/setup@v2
       - run: make docs
+      - run: make docs-test
       - uses: actions/upload-pages-artifact@v3
         with:
           path: _docs
