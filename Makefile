@@ -58,7 +58,7 @@ readme: quarto .venv/installed ## Write README.md from nbs/index.ipynb
 	$(NBDEV)-readme
 	$(BIN)/python tools/book_site.py readme
 
-docs: quarto .venv/installed ## Build the site in _docs/ and check its links, or only CHAPTERS="05_gpt howto/names"
+docs: quarto .venv/installed ## Build the site in _docs/ and check its links, or only CHAPTERS="05_gpt reference/api"
 	$(WITH_QUARTO) $(BIN)/python tools/book_site.py docs $(CHAPTERS)
 
 docs-test: .venv/installed ## Read every page of _docs/ in Chromium; `make test` reads only a few

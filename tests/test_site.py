@@ -155,7 +155,7 @@ def search_in_any_order(reader):
     found = {words: reader.search(words) for words in [*ANSWERS, "fine tune csv", "lora"]}
     assert {words: found[words][0] for words in ANSWERS} == ANSWERS
     assert found["fine tune csv"] == found["fine-tune csv"] == found["csv finetune"]
-    parts = [{"reference": 1, "source": 2}.get(page.split("/")[0], 0) for page in found["lora"]]
+    parts = [{"": 1, "reference": 1, "source": 2}.get(page.split("/")[0], 0) for page in found["lora"]]
     assert parts == sorted(parts) and {*parts} == {0, 1, 2}
     reader.check_both_modes("contrast", "sideways")
 

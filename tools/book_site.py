@@ -118,7 +118,7 @@ def mend_readme() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["docs", "readme"])
-    parser.add_argument("pages", nargs="*", help="build only these, such as 05_gpt or howto/names, and check no links")
+    parser.add_argument("pages", nargs="*", help="build only these, such as 05_gpt or reference/api, and check no links")
     parser.add_argument("--out", type=Path, default=SITE, help="a new folder to build them in")
     asked = parser.parse_intermixed_args()
     if asked.what == "readme":
