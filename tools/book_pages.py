@@ -82,17 +82,19 @@ def label(name: str) -> str:
 
 
 def lead_with_chapters(index: Any, entries: list[Any]) -> None:
-    """List the chapters after the first page's opening paragraph, in place of the README's rows for them."""
+    """List the chapters on the first page, before its first commands, in place of the README's rows for them."""
     parts = []
     for section in (entry for entry in entries if "section" in entry):
         if names := [page["href"] for page in section["contents"] if number(page["href"]) is not None]:
             links = "".join(f"{number(name)}. [{heading(name)[0]}]({name})\n" for name in names)
             parts.append(f"::: {{}}\n**{section['section']}**\n\n{links}:::\n")
     for cell in index.cells:
-        cell.source = re.sub(r"^\| [\w ]+ \|(,? \[[^]]+\]\(\d\d_\w+\.ipynb\))+ \|\n", "", cell.source, flags=re.M)
-    opening, _, rest = index.cells[1].source.partition("\n\n")
-    contents = "\n".join(parts)
-    index.cells[1].source = f'{opening}\n\n:::: {{.contents data-pagefind-ignore="all"}}\n{contents}::::\n\n{rest}'
+        cell.source, rows = re.subn(r"\| [\w ]+ \|(,? \[[^]]+\]\(\d\d_\w+\.ipynb\))+ \|\n", "", cell.source)
+        if rows:
+            cell.source = cell.source.replace("## The book", "## Beyond the chapters")
+    contents = '\n\n:::: {.contents data-pagefind-ignore="all"}\n' + "\n".join(parts) + "::::"
+    opening = index.cells[1]
+    opening.source = re.sub(r"(?=\n\n.+\n\n```)|\Z", lambda _: contents, opening.source, count=1)
 
 
 def source_index(names: Sequence[str]) -> str:
