@@ -3,7 +3,6 @@
 import argparse
 import ast
 import html
-import os
 import re
 import shutil
 import subprocess
@@ -16,7 +15,6 @@ from urllib.parse import unquote, urlsplit
 
 from address import ROOT
 from book_pages import BOOK, stage
-from nbdev.quarto_render import render_quarto
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_for_filename
@@ -26,12 +24,13 @@ SITE = ROOT / "_docs"
 PARTS = {"index.html": "Overview", "howto": "How to", "reference": "Reference", "source": "Source"}
 
 
-def build(names: Sequence[str], site: Path, workers: int) -> None:
+def build(names: Sequence[str], site: Path) -> None:
     """Write into `site` the pages of the notebooks at these paths in nbs/, and all that they need."""
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
         stage(names, project)
-        render_quarto(project, project / SITE.name, workers)
+        # The whole project at once: given a list of pages, as by nbdev-docs, Quarto compiles the theme again for each.
+        subprocess.run(["quarto", "render"], cwd=project, check=True)
         shutil.rmtree(site, ignore_errors=True)
         shutil.move(project / SITE.name, site)
     write_search_index(site)
@@ -126,9 +125,9 @@ if __name__ == "__main__":
     elif asked.out != SITE and asked.out.exists():
         parser.error(f"{asked.out} is there already")
     elif asked.pages:
-        build([f"{page}.ipynb" for page in dict.fromkeys(["index", *asked.pages])], asked.out, workers=1)
+        build([f"{page}.ipynb" for page in dict.fromkeys(["index", *asked.pages])], asked.out)
     else:
         notebooks = (path.relative_to(BOOK) for path in sorted(BOOK.rglob("*.ipynb")))
         names = [path.as_posix() for path in notebooks if not {"scratch", ".ipynb_checkpoints"} & set(path.parts)]
-        build(names, asked.out, workers=os.cpu_count() or 1)
+        build(names, asked.out)
         sys.exit("\n".join(broken_links(asked.out.resolve()) + raw_formulas(asked.out)) or 0)
