@@ -22,7 +22,7 @@ format:
     html-math-method: mathml  # browsers draw it themselves, with no script from elsewhere
     code-overflow: scroll
     grid:
-      sidebar-width: 280px
+      sidebar-width: 300px
       body-width: 1040px
       margin-width: 220px
 

@@ -36,7 +36,8 @@
   }
 
   function contrast() {
-    const written = [...texts(document.body)].filter((text) => text.data.trim()).map((text) => text.parentElement);
+    const words = /[^\s━●]/; // those two are the keys of a chart's legend
+    const written = [...texts(document.body)].filter((text) => words.test(text.data)).map((text) => text.parentElement);
     return [...new Set(written)].flatMap((element) => {
       const seen = element.checkVisibility({ opacityProperty: true, visibilityProperty: true });
       if (!seen || element.closest(":disabled, [aria-disabled=true]")) return [];
@@ -65,9 +66,9 @@
 
   // A printed line that has columns must lie on one line of the screen.
   function wrappedTables() {
-    return all(".cell-output pre").flatMap((printed) =>
+    return all(".cell-output pre > code").flatMap((printed) =>
       [...texts(printed)].flatMap((text) =>
-        [...text.data.matchAll(/\S.*\S {2,}\S.*\S/g)].flatMap(({ 0: row, index }) => {
+        [...text.data.matchAll(/\S.*[^\s.?!] {2,}\S.*/g)].flatMap(({ 0: row, index }) => {
           const range = new Range();
           range.setStart(text, index);
           range.setEnd(text, index + row.length);

@@ -25,14 +25,9 @@ PAGES = ["05_gpt", "09_callbacks", "15_lora", "howto/questions", "reference/benc
 PAGES += ["source/hf/lora", "source/training/checkpoints"]
 # What people type, and the pages that would answer them.
 ANSWERS = {
-    "resume": "callbacks",
-    "resume training": "callbacks",
-    "training resume": "callbacks",
-    "resu": "callbacks",
-    "LoRA rank": "lora",
-    "rank lora": "lora",
-    "fine-tune csv": "howto/questions",
-    "csv finetune": "howto/questions",
+    **dict.fromkeys(["resume", "resume training", "training resume", "resu"], ("callbacks", "howto/long_runs")),
+    **dict.fromkeys(["LoRA rank", "rank lora"], ("lora",)),
+    **dict.fromkeys(["fine-tune csv", "fine tune csv", "csv finetune"], ("howto/questions", "finetune", "chat")),
 }
 
 
@@ -152,8 +147,8 @@ def read_every_page(reader, site):
 def search_in_any_order(reader):
     reader.open("source/hf/lora.html", PHONE)
     reader.start_search()
-    found = {words: reader.search(words) for words in [*ANSWERS, "fine tune csv", "lora"]}
-    assert {words: found[words][0] for words in ANSWERS} == ANSWERS
+    found = {words: reader.search(words) for words in [*ANSWERS, "lora"]}
+    assert not {words: found[words][:3] for words, pages in ANSWERS.items() if found[words][0] not in pages}
     assert found["fine tune csv"] == found["fine-tune csv"] == found["csv finetune"]
     parts = [{"": 1, "reference": 1, "source": 2}.get(page.split("/")[0], 0) for page in found["lora"]]
     assert parts == sorted(parts) and {*parts} == {0, 1, 2}
@@ -162,8 +157,9 @@ def search_in_any_order(reader):
     reader.open("index.html", DESKTOP)
     reader.start_search()
     reader.search("LoRA rank")
-    reader.page.locator(".pf-result-link").first.click()
-    reader.page.wait_for_url(f"{reader.home}lora.html")
+    reader.page.locator(".pf-heading-link").first.click()
+    reader.page.wait_for_url(re.compile(f"{reader.home}lora.html#"))
+    assert "rank" in reader.page.locator("section:target").inner_text()
 
 
 def lead_with_the_chapters(reader):

@@ -38,15 +38,18 @@ def build(names: Sequence[str], site: Path) -> None:
 
 
 def write_search_index(site: Path) -> None:
-    """Mark each page's text and its part for Pagefind, and run that. Words in prose count for more than in code."""
-    for page in site.rglob("*.html"):
-        part = PARTS.get(page.relative_to(site).parts[0], "Chapters")
-        text = page.read_text(encoding="utf-8")
-        text = text.replace("<main ", f'<main data-pagefind-body data-pagefind-filter="part:{part}" ', 1)
-        page.write_text(text.replace('<div class="cell"', '<div data-pagefind-weight="0.5" class="cell"'), "utf-8")
-    ignored = ".quarto-page-breadcrumbs, .source-link, summary, math"
-    command = [sys.executable, "-m", "pagefind", "--quiet", "--site", str(site), "--exclude-selectors", ignored]
-    subprocess.run(command, check=True)
+    """Run Pagefind on copies of the pages, marked with their part, their headings' anchors, and code's lower weight."""
+    with tempfile.TemporaryDirectory() as marked:
+        for page in site.rglob("*.html"):
+            name, text = page.relative_to(site), page.read_text(encoding="utf-8")
+            part = PARTS.get(name.parts[0], "Chapters")
+            text = text.replace("<main ", f'<main data-pagefind-body data-pagefind-filter="part:{part}" ', 1)
+            text = text.replace('<div class="cell"', '<div data-pagefind-weight="0.5" class="cell"')
+            (marked / name).parent.mkdir(parents=True, exist_ok=True)
+            (marked / name).write_text(text.replace(' data-anchor-id="', ' id="'), encoding="utf-8")
+        options = ["--site", marked, "--output-path", str(site / "pagefind"), "--quiet"]
+        options += ["--exclude-selectors", ".quarto-page-breadcrumbs, .source-link, summary, math"]
+        subprocess.run([sys.executable, "-m", "pagefind", *options], check=True)
 
 
 def write_source_pages(site: Path) -> None:
@@ -117,7 +120,9 @@ def mend_readme() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["docs", "readme"])
-    parser.add_argument("pages", nargs="*", help="build only these, such as 05_gpt or reference/api, and check no links")
+    parser.add_argument(
+        "pages", nargs="*", help="build only these, such as 05_gpt or reference/api, and check no links"
+    )
     parser.add_argument("--out", type=Path, default=SITE, help="a new folder to build them in")
     asked = parser.parse_intermixed_args()
     if asked.what == "readme":

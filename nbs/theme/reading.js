@@ -12,7 +12,7 @@ function wrap(element, wrapper) {
 // Printed lines stay whole, so that columns keep under their headings. Only running text, such as a sample, may wrap.
 for (const printed of all(".cell-output pre > code:not(:has(*))")) {
   const lines = printed.textContent.split("\n");
-  const aligned = (line) => /\S {2,}\S|\t|[|│]/.test(line);
+  const aligned = (line) => /[^\s.?!] {2}\S|\S {3,}\S|\t|[|│]/.test(line); // two spaces may end a sentence
   const wordy = (line) => line.replace(/\D/g, "").length < line.length / 10;
   const hasColumns = lines.some(aligned);
   const runsOn = (line) => !aligned(line) && (line.length > 120 || (!hasColumns && wordy(line)));
