@@ -38,13 +38,12 @@ def build(names: Sequence[str], site: Path) -> None:
 
 
 def write_search_index(site: Path) -> None:
-    """Run Pagefind on copies of the pages, marked with their part, their headings' anchors, and code's lower weight."""
+    """Run Pagefind on copies of the pages, marked with their part and with their headings' anchors."""
     with tempfile.TemporaryDirectory() as marked:
         for page in site.rglob("*.html"):
             name, text = page.relative_to(site), page.read_text(encoding="utf-8")
             part = PARTS.get(name.parts[0], "Chapters")
             text = text.replace("<main ", f'<main data-pagefind-body data-pagefind-filter="part:{part}" ', 1)
-            text = text.replace('<div class="cell"', '<div data-pagefind-weight="0.5" class="cell"')
             (marked / name).parent.mkdir(parents=True, exist_ok=True)
             (marked / name).write_text(text.replace(' data-anchor-id="', ' id="'), encoding="utf-8")
         options = ["--site", marked, "--output-path", str(site / "pagefind"), "--quiet"]
