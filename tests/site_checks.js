@@ -40,7 +40,8 @@
     const written = [...texts(document.body)].filter((text) => words.test(text.data)).map((text) => text.parentElement);
     return [...new Set(written)].flatMap((element) => {
       const seen = element.checkVisibility({ opacityProperty: true, visibilityProperty: true });
-      if (!seen || element.closest(":disabled, [aria-disabled=true]")) return [];
+      const forScreenReaders = element.offsetWidth <= 1;
+      if (!seen || forScreenReaders || element.closest(":disabled, [aria-disabled=true]")) return [];
       const layers = behind(element);
       const found = ratio(paint(layers), paint([...layers, [getComputedStyle(element).color, layers.at(-1)[1]]]));
       return found < 4.5 ? [`${brief(element)} has contrast ${found.toFixed(1)}`] : [];
