@@ -63,9 +63,10 @@ def number(name: str) -> int | None:
 
 
 def sidebar(names: Sequence[str]) -> list[Any]:
-    """The entries of sidebar.yml for these pages. A pattern's pages come in the order in which the index links them."""
-    links = re.findall(r"\]\(([\w/]+\.ipynb)", (BOOK / "index.ipynb").read_text(encoding="utf-8"))
-    place = {link: at for at, link in enumerate(links)}  # the last link counts, which is the one in its list of pages
+    """The entries of sidebar.yml for these pages. A pattern's pages come in their order in the index's table."""
+    prose = "\n".join(cell.source for cell in read_nb(BOOK / "index.ipynb").cells)
+    links = re.findall(r"\]\((\S+?)\)", "".join(re.findall(r"^\|.*", prose, re.MULTILINE)))
+    place = {link: at for at, link in enumerate(links)}
     entries = yaml.safe_load((BOOK / "sidebar.yml").read_text(encoding="utf-8"))["website"]["sidebar"]["contents"]
     for section in (entry for entry in entries if "section" in entry):
         listed = section["contents"]
