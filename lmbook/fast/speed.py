@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .kernels import call, load_kernels
+from .products import multiply
 from ..model.attention import rotary_angles
 from ..model.gpt import GPT, GPTConfig
 from ..model.parts import changed_parts
@@ -66,23 +67,23 @@ def _overwritten(saved: Tensor) -> Tensor:
     return saved.detach()
 
 # %% ../../nbs/source/fast/speed.ipynb #47d0e09f
-def _ours_is_faster(x: Tensor, columns: int, summing: bool = False) -> bool:
-    small = min(x.shape[1], columns) <= (256 if x.dtype == torch.bfloat16 else 512)
-    return small and not any(size % 32 for size in (*x.shape, columns)) and bool(_kernels(x).beats_library(summing))
+def _in_blocks(x: Tensor, columns: int) -> bool:
+    small = x.dtype == torch.bfloat16 and min(x.shape[1], columns) <= 256
+    return small and not any(size % 32 for size in (*x.shape, columns)) and bool(_kernels(x).beats_library(False))
 
 
 def _times(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
     columns = w.shape[0 if flipped else 1]
-    if not _ours_is_faster(x, columns):
-        return x @ (w.T if flipped else w)
+    if not _in_blocks(x, columns):
+        return multiply(x, w.T if flipped else w)
     out = x.new_empty(len(x), columns)
     call(_kernels(x).times, *x.shape, columns, flipped, x, w, torch.empty_like(w), out)
     return out
 
 
 def _summed_products(d: Tensor, x: Tensor) -> Tensor:
-    if not _ours_is_faster(d, x.shape[1], summing=True):
-        return (d.T @ x).float()
+    if not _in_blocks(d, x.shape[1]):
+        return multiply(d.T, x).float()
     parts = torch.empty(-(-len(d) // 1024), d.shape[1], x.shape[1])
     call(_kernels(x).summed_products, *d.shape, x.shape[1], d, x, parts)
     return parts.sum(dim=0)
