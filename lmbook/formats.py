@@ -27,6 +27,8 @@ def _recipe_2(old: Values) -> Values:
         return old
     if old.get("job") == "finetune":  # a run on text had neither, and must go on as it began
         old = old | {"begin_token": False, "keep_chat": False}
+    if old.get("job") == "train":
+        old = old | {"balance": False, "induction": False} | ({} if old.get("init") else {"tied": True})
     if old.get("job") in ("finetune", "seq2seq"):  # it learnt its own data, and no more
         old = old | {"replay": False}
     data, _, model = old["fingerprint"].partition("+")

@@ -107,7 +107,7 @@ def read_options(path: Path) -> dict[str, Any]:
 def _needs(recipe: Any) -> Iterator[tuple[str, bool, str]]:
     """Names of options, whether they can take effect in `recipe`, and what they need."""
     optimizer = recipe.optimizer or ("adamw" if hasattr(recipe, "lora") else "muon")
-    yield "momentum adamw_lr", optimizer == "muon", "--optimizer muon"
+    yield "momentum balance adamw_lr", optimizer == "muon", "--optimizer muon"
     yield "decay_exponent", optimizer == "adafactor", "--optimizer adafactor"
     yield "beta1 beta2 epsilon", optimizer != "adafactor", "another --optimizer than adafactor"
     yield "decay_fraction final_lr_fraction", recipe.schedule != "constant", "a --schedule that falls"
@@ -138,7 +138,7 @@ _RIVALS = (BUDGETS, ("vocab_size", "tokenizer"), ("batch_size", "batch_tokens"))
 def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     beaten = {name for rivals in _RIVALS if any(over.get(rival) is not None for rival in rivals) for name in rivals}
     if over.get("init"):  # that model has its tokenizer already
-        beaten |= {"tokenizer", "vocab_size", "spelling"}
+        beaten |= {"tokenizer", "vocab_size", "spelling", "tied", "induction"}
     return {name: value for name, value in under.items() if name not in beaten} | dict(over)
 
 

@@ -131,6 +131,7 @@ class Recipe(RunOptions):
     beta2: float | None = option(None, "Learning", "AdamW's memory of the gradient's size.", ge=0, lt=1)
     epsilon: float | None = option(None, "Learning", "Keeps AdamW from dividing by zero.", gt=0)
     momentum: float | None = option(None, "Learning", "Muon's memory of the gradient.", ge=0, lt=1)
+    balance: bool | None = option(None, "Learning", "Give a matrix's rows and columns an equal say in Muon's step.")
     decay_exponent: float = option(0.8, "Learning", "How fast Adafactor's memory lengthens.", gt=0, le=1)
     clip: float | None = option(None, "Learning", "The largest gradient norm; 0 for no clipping.", ge=0)
     dropout: float | None = option(None, "Learning", "The share of activations dropped in training.", ge=0, lt=1)
@@ -207,6 +208,10 @@ class TrainRecipe(TextRecipe):
     tokenizer: Name | None = option(None, "Model", "An existing tokenizer: a tokenizer.json, a folder or a Hub id.")
     init: Name | None = option(None, "Model", "Train this finished model further, with a fresh schedule.")
     spelling: bool | None = option(None, "Model", "In training, let tokens that are spelt alike share what they learn.")
+    tied: bool | None = option(
+        None, "Model", "Score the vocabulary with the embedding, and not with a table of its own."
+    )
+    induction: bool | None = option(None, "Model", "Start with two heads wired to copy from earlier in the text.")
     bpe_dropout: float | None = option(
         None, "Learning", "The share of tokens spelt as their two halves in training.", ge=0, lt=1
     )

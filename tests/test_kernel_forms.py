@@ -141,9 +141,7 @@ def serve(monkeypatch, request):
             assert library.share_threads(form.threads)
         monkeypatch.setattr(kernels, "_native_kernels", lambda bf16, decoding: library)
         # Our products are tested even where PyTorch's would be chosen.
-        monkeypatch.setattr(
-            speed, "_ours_is_faster", lambda x, n, summing=False: not any(s % 32 for s in (*x.shape, n))
-        )
+        monkeypatch.setattr(speed, "_in_blocks", lambda x, n: form.bf16 and not any(s % 32 for s in (*x.shape, n)))
         monkeypatch.setattr(products, "_suits", lambda left, *_: not form.bf16)
         return library, names
 
@@ -214,7 +212,7 @@ def check_writing():
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_each_form_builds_without_warnings_and_equals_pytorch(form, serve):
     library, names = serve(form)
-    assert library.beats_library(0) == (form.processor == "avx512_bf16")
+    assert library.beats_library() == (form.processor == "avx512_bf16")
     check_training(form.bf16, shapes=3 if form.is_arm or form.sanitized else len(SHAPES))
     if not form.bf16:
         check_large_products()

@@ -19,7 +19,7 @@ from readers import check_reader, ours
 from safetensors.torch import load_file
 
 import lmbook
-from lmbook.fast import kernels, speed
+from lmbook.fast import kernels, products, speed
 from lmbook.fast.kernels import SOURCES, compile_kernels, compiler, load_kernels, native_command, with_threads
 from lmbook.fast.speed import fast_loss
 from lmbook.hardware.devices import Hardware
@@ -82,18 +82,18 @@ def plain_outcomes():
 def check_library(plain_outcomes, ran, monkeypatch):
     """Compares one build's loss and gradients with the plain ones, on every shape."""
 
-    def can_multiply(x, columns, summing=False):  # our products are tested even where PyTorch's would be chosen
-        return not any(size % 32 for size in (*x.shape, columns))
-
     def check(library, bf16):
         assert library
         monkeypatch.setattr(speed, "load_kernels", lambda bf16: library)
-        monkeypatch.setattr(speed, "_ours_is_faster", can_multiply)
+        # Our products are tested even where PyTorch's would be chosen.
+        monkeypatch.setattr(speed, "_in_blocks", lambda x, n: bf16 and not any(size % 32 for size in (*x.shape, n)))
+        monkeypatch.setattr(products, "_suits", lambda *_: not bf16)
         for shape, (case, expected) in zip(SHAPES, plain_outcomes, strict=True):
             ran.clear()
             for plain, fast in zip(expected, outcome(fast_loss, *case, bf16=bf16), strict=True):
                 assert (plain - fast).norm() <= (0.06 if bf16 else 1e-4) * plain.norm(), shape
-            assert ran == FORWARD | BACKWARD | (set() if shape["length"] % 32 else PRODUCTS)
+            in_blocks = set() if shape["length"] % 32 else PRODUCTS
+            assert ran == FORWARD | BACKWARD | (in_blocks if bf16 else {"large_product"})
 
     return check
 
@@ -124,7 +124,7 @@ def test_results_repeat_bit_for_bit_on_several_threads(ran):
     finally:
         torch.set_num_threads(threads)
     assert ran >= FORWARD | BACKWARD and all(map(torch.equal, first, second))
-    assert ("times" in ran) == bool(load_kernels(False).beats_library(False))
+    assert ("large_product" in ran) == bool(load_kernels(False).beats_library())
 
 
 @pytest.mark.parametrize("bf16", [False, True])

@@ -1,5 +1,5 @@
-// The three products of a linear layer: x @ weight.T going forward, and going back d_out @ weight for the input's
-// gradient and d_out.T @ x for the weight's.
+// The three products of a linear layer in bf16: x @ weight.T going forward, and going back d_out @ weight for the
+// input's gradient and d_out.T @ x for the weight's.
 //
 // Each first copies the right-hand matrix into panels BLOCK columns wide, so that a tile reads memory in a straight
 // line. Threads then share out blocks of the result, and no two ever add to the same number. All sizes are multiples
@@ -12,18 +12,17 @@ enum {
     PATCH = 256,         // for a square of the result with this side, so that all of it stays in the cache
 };
 
-// Whether `summed_products` (if `summing`) or `times` is faster than PyTorch's library on this kind of processor.
-// Intel's newest are left out: they have circuits for whole matrices, which only the library knows how to use.
-int beats_library(int summing __attribute__((unused))) {
-#if defined __AVX512BF16__ && !defined __AMX_BF16__
+// Whether our products, these in bf16 and that of large.c in fp32, are faster than PyTorch's library on this kind of
+// processor. Intel's newest are left out: they have circuits for whole matrices, which only the library can use.
+int beats_library(void) {
+#if (defined __AVX512BF16__ && !defined __AMX_BF16__) || defined __znver2__ || defined __znver3__
     return 1;
-#elif defined __znver2__ || defined __znver3__
-    return !summing;
 #else
     return 0;
 #endif
 }
 
+#if BF16
 // Cut a matrix whose rows are the depth into panels.
 //
 //   from    (rows, columns)                            with rows `from_stride` apart
@@ -105,3 +104,4 @@ void summed_products(long rows, long outputs, long inputs, const real *d_out, co
         }
     }
 }
+#endif

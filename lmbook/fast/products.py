@@ -23,7 +23,7 @@ def _suits(left: Tensor, right: Tensor, out: Tensor) -> bool:
     kernels = load_kernels(bf16=False) if left.dtype == torch.float32 and left.numel() and right.numel() else None
     in_order = 1 in left.stride() and 1 in right.stride() and out.stride(1) == 1
     widens = right.dtype == torch.bfloat16
-    return bool(kernels and in_order and (widens or (right.dtype == left.dtype and kernels.beats_library(False))))
+    return bool(kernels and in_order and (widens or (right.dtype == left.dtype and kernels.beats_library())))
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:

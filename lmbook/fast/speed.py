@@ -69,7 +69,7 @@ def _overwritten(saved: Tensor) -> Tensor:
 # %% ../../nbs/source/fast/speed.ipynb #47d0e09f
 def _in_blocks(x: Tensor, columns: int) -> bool:
     small = x.dtype == torch.bfloat16 and min(x.shape[1], columns) <= 256
-    return small and not any(size % 32 for size in (*x.shape, columns)) and bool(_kernels(x).beats_library(False))
+    return small and not any(size % 32 for size in (*x.shape, columns)) and bool(_kernels(x).beats_library())
 
 
 def _times(x: Tensor, w: Tensor, flipped: bool) -> Tensor:

@@ -100,7 +100,18 @@ def _further(asked: Recipe) -> str | None:
     for given in (_first_asked(run) | options, asked.to_dict()):
         options = options | {key: value for key, value in given.items() if key in defaults and value != defaults[key]}
     # The new run takes its shape and its tokenizer from the model, and trust is for the user to give.
-    shaping = ("style", "layers", "heads", "width", "mlp_width", "vocab_size", "spelling", "add_tokens", *MODELS)
+    shaping = (
+        "style",
+        "layers",
+        "heads",
+        "width",
+        "mlp_width",
+        "vocab_size",
+        "spelling",
+        "tied",
+        "add_tokens",
+        *MODELS,
+    )
     for key in (
         *shaping,
         *BUDGETS,

@@ -27,6 +27,7 @@ from ..model.parts import behave_alike, behaviour, changed_code, changed_parts, 
 from ..notes import note
 from ..recipe import TrainRecipe
 from ..settings import LmbookError, name_of
+from .induction import wired
 from .spelling import SpeltEmbedding, fold_spelling
 from ..training.task import Source
 
@@ -39,13 +40,21 @@ def _save_rest(recipe: TrainRecipe, tokens: Tokens, folder: Path) -> None:
     write_info(folder, ModelInfo(recipe.job, records=tokens.records))
 
 
+def _random_weights(seed: int, config: GPTConfig, empty: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in empty.named_parameters():
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        yield name, initialise(config, name, torch.empty(weight.shape), generator)
+
+
 def _starting_weights(recipe: TrainRecipe, config: GPTConfig, empty: nn.Module) -> Iterator[tuple[str, Tensor]]:
     if recipe.init:
-        yield from weights_from_stock(config, read_weights(find_model(recipe.init) / "model.safetensors"))
-        return
-    for name, weight in empty.named_parameters():
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{recipe.seed} {name}".encode()))
-        yield name, initialise(config, name, torch.empty(weight.shape), generator)
+        return weights_from_stock(config, read_weights(find_model(recipe.init) / "model.safetensors"))
+    weights, traits = _random_weights(recipe.seed, config, empty), getattr(empty.embedding, "traits", None)
+
+    def fold(tables: dict[str, Tensor]) -> Tensor:
+        return (tables if traits is None else fold_spelling(tables, traits))["embedding.weight"]
+
+    return wired(config, weights, fold, 1 if traits is None else traits.shape[1] + 1) if recipe.induction else weights
 
 
 def gpt_source(recipe: TrainRecipe, config: GPTConfig, tokens: Tokens, traits: Tensor | None = None) -> Source:
