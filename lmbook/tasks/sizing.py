@@ -95,7 +95,8 @@ def complete_shape(recipe: TrainRecipe, layers: int, width: int, vocab_size: int
     width = recipe.width or width
     head_widths = [size for size in (64, 32, *range(48, 0, -2), *range(50, width + 1, 2)) if width % size == 0]
     heads = recipe.heads or width // (head_widths or [width])[0]
-    mlp_width = 64 * math.ceil(width / 24) if style == "modern" else 4 * width  # about equal in parameters
+    # 8/3 of the width gives a gated MLP the parameters of GPT-2's. A small model does better to spend less there.
+    mlp_width = 4 * width if style == "classic" else 64 * math.ceil(width / (32 if width <= 192 else 24))
     block_size = _power_of_two(1.2 * width, 128, 1024)
     return GPTConfig(
         style, vocab_size, recipe.block_size or block_size, recipe.layers or layers, heads, width,
@@ -111,7 +112,7 @@ def choose_shape(situation: Situation, vocab_size: int) -> GPTConfig:
     chosen, *larger = (complete_shape(recipe, *rung, vocab_size) for rung in rungs)
     for config in larger:
         parameters = count_parameters(config) - config.vocab_size * config.width  # a table costs little to feed
-        fresh, stale = (parameters * min(20, rate * (parameters / 1e6) ** 0.5) for rate in (6, 1.5))
+        fresh, stale = (parameters * min(20, rate * (parameters / 1e6) ** 0.5) for rate in (2.5, 1.5))
         needed = min(fresh, max(stale, 3.5 * situation.text_tokens))
         too_heavy = recipe.time and 50 * count_parameters(config) > situation.hardware.free_bytes
         if situation.tokens_seen(config) < needed or parameters > 1.5e5 + 12 * situation.text_tokens or too_heavy:
@@ -168,6 +169,8 @@ def choose_learning(situation: Situation, config: GPTConfig) -> TrainRecipe:
     }
     recipe = recipe.fill(**{name: float(f"{value:.3g}") for name, value in brakes.items()})
     recipe = recipe.fill(bpe_dropout_until=round(1 - 0.25 * ending, 6))
+    if recipe.optimizer == "muon":
+        recipe = recipe.fill(balance=True)
     if recipe.optimizer == "muon" and not steady:
         recipe = recipe.fill(beta1=0.7, momentum=0.85)
     return plan_learning(recipe, Work("new", config.width, steps, memory=None if recipe.init else memory))
