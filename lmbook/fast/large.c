@@ -124,10 +124,13 @@ void large_product(long rows, long depth, long columns, long add, const float *l
     struct matrix left = {left_numbers, left_row_step, left_column_step, 0};
     long threads = omp_get_max_threads();
     long across = (columns + SLAB_WIDTH - 1) / SLAB_WIDTH;
-    if (columns >= 96 * threads) { // then the threads can share out the columns, and no slab is copied twice
+    // With many tokens and a small weight, each thread keeps to the rows that it had in the last kernel, and that are
+    // still in its cache. Otherwise threads share out the columns if they can, so that no slab is copied twice.
+    int by_rows = rows >= 256 * threads && depth * columns <= 1 << 19 && left_column_step == 1;
+    if (!by_rows && columns >= 96 * threads) {
         across = share_of(across, 1, threads);
     }
-    long down = across % threads ? threads : 1;
+    long down = by_rows || across % threads ? threads : 1;
     long width = share_of(columns, across, PANEL);
     long height = share_of(rows, down, TILE_ROWS);
     long thickness = share_of(depth, (depth + SLAB_DEPTH - 1) / SLAB_DEPTH, 1);
@@ -138,9 +141,9 @@ void large_product(long rows, long depth, long columns, long add, const float *l
             perror("lmbook's multiplication kernel");
             abort();
         }
-#pragma omp for collapse(2) schedule(dynamic)
-        for (long column = 0; column < columns; column += width) {
-            for (long row = 0; row < rows; row += height) {
+#pragma omp for collapse(2) schedule(static)
+        for (long row = 0; row < rows; row += height) {
+            for (long column = 0; column < columns; column += width) {
                 for (long done = 0; done < depth; done += thickness) {
                     long deep = smaller(thickness, depth - done);
                     long wide = smaller(width, columns - column);

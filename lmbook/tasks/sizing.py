@@ -25,7 +25,7 @@ def _power_of_two(value: float, lowest: float, highest: float) -> int:
 def fast_cpu_speed(recipe: TrainRecipe, hardware: Hardware) -> float:
     """About how many FLOPs a second training sustains on this many fast cores."""
     bf16 = hardware.precision == "bf16"
-    one_core = (180e9 if bf16 else 90e9) if recipe.kernels else (70e9 if bf16 else 50e9)
+    one_core = (180e9 if bf16 else 105e9) if recipe.kernels else (70e9 if bf16 else 65e9)
     return one_core * hardware.threads**0.85 * recipe.devices  # small matrices do not share out perfectly
 
 
@@ -72,7 +72,8 @@ class Situation:
         if recipe.steps:  # the same rule as below, solved for the batch
             wanted = min(1.7 * recipe.steps, 4096 if self.on_cpu else 32_768)
         else:
-            wanted = 1.3 * math.sqrt(self.tokens_seen(config))
+            root = math.sqrt(self.tokens_seen(config))
+            wanted = max(1.3 * root, min(2 * root, 2048))  # below that, the optimizer takes a fifth of each step
         busy = 1024 if self.on_cpu else 8192
         if recipe.time:
             busy = max(busy, 256 * self.hardware.threads * self.on_cpu) * recipe.devices
@@ -97,7 +98,7 @@ def complete_shape(recipe: TrainRecipe, layers: int, width: int, vocab_size: int
     heads = recipe.heads or width // (head_widths or [width])[0]
     # 8/3 of the width gives a gated MLP the parameters of GPT-2's. A small model does better to spend less there.
     mlp_width = 4 * width if style == "classic" else 64 * math.ceil(width / (32 if width <= 192 else 24))
-    block_size = _power_of_two(1.2 * width, 128, 1024)
+    block_size = _power_of_two(1.2 * width, 128 if width < 128 else 256, 1024)
     return GPTConfig(
         style, vocab_size, recipe.block_size or block_size, recipe.layers or layers, heads, width,
         recipe.mlp_width or mlp_width,

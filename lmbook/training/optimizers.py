@@ -173,8 +173,7 @@ def _tables(model: nn.Module) -> set[Tensor]:
     # A head is the last linear layer, has a row for each token, and is not part of the stack of layers.
     stacked = {part for module in model.modules() if isinstance(module, nn.ModuleList) for part in module.modules()}
     linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear) and module not in stacked]
-    vocab_size = max(map(len, embeddings), default=0)
-    return {*embeddings, *(last for last in linears[-1:] if len(last) == vocab_size)}
+    return {*embeddings, *(last for last in linears[-1:] if len(last) in map(len, embeddings))}
 
 
 def _transposed(model: nn.Module) -> set[Any]:
