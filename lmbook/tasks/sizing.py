@@ -134,7 +134,7 @@ def plan_reading(recipe: TrainRecipe, hardware: Hardware, speed: float, text_byt
         situation = Situation(recipe, hardware, text_bytes // 3 + 1, speed)
         config = choose_shape(situation, min(vocab_size, 4096))
         seen = situation.tokens_seen(config)
-        if seen < 4 * situation.text_tokens:
+        if seen < 7 * situation.text_tokens:
             vocab_size *= 2  # with text to spare, getting through more of it beats seeing each token often
         vocab_size = min(vocab_size, _power_of_two(32 * config.width, 1024, 32_768))
         # Twice as much, in case the machine is faster than we think; but tokenizing must not eat the budget.
@@ -152,7 +152,7 @@ def choose_learning(situation: Situation, config: GPTConfig) -> TrainRecipe:
     rows = situation.batch_size(config)
     seen = situation.tokens_seen(config)
     steps, epochs = seen / (rows * config.block_size), seen / situation.text_tokens
-    repeats, rote = _ramp(epochs, 3, 24), _ramp(epochs, 28, 70)
+    repeats, rote = _ramp(epochs, 4.5, 24), _ramp(epochs, 28, 70)
     ending = 100 / max(epochs, 100)  # every run of over a hundred passes ends as that one does
 
     recipe = situation.recipe.fill(**{name: getattr(config, name) for name in (*SHAPE, "block_size")}, batch_size=rows)
