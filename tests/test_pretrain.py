@@ -1,14 +1,18 @@
 """`lmbook train` from the outside: what it refuses, what it repeats, and what it saves."""
 
 import json
+import string
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
+import lmbook
 from lmbook.hardware.devices import Hardware
 from lmbook.model.gpt import count_parameters
 from lmbook.read.demo import demo_names, demo_prose
@@ -147,3 +151,21 @@ def test_the_sizing_rule_behaves_at_every_scale(device, speed, text_tokens):
         assert situation.tokens_seen(config) > text_tokens or recipe.dropout == recipe.bpe_dropout == 0
         sizes.append(count_parameters(config))
     assert sizes == sorted(sizes)
+
+
+def test_a_short_run_learns_to_copy_names_that_it_has_never_seen(tmp_path):
+    """Each line says a random word twice. Only a model that copies can guess the second."""
+    random = np.random.default_rng(0)
+    words = ["".join(random.choice(list(string.ascii_letters), 10)) for _ in range(4008)]
+    (data := tmp_path / "twice.txt").write_text("".join(f"{word} {word}\n" for word in words[8:]), encoding="utf-8")
+    options = {"layers": 2, "width": 64, "vocab_size": 257, "block_size": 32, "batch_size": 16, "steps": 40}
+    copied = {}
+    for name, induction in {"default": None, "plain": False}.items():
+        run = lmbook.train(data, out=tmp_path / name, induction=induction, device="cpu", sample_every=0, **options)
+        folder = run.path / "model"
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        ids = transformers.AutoTokenizer.from_pretrained(folder)([f"{word} {word}" for word in words[:8]])["input_ids"]
+        ids = torch.tensor(ids)
+        copied[name] = (model(ids).logits[:, 11:-1].argmax(dim=-1) == ids[:, 12:]).float().mean()
+        assert not torch.equal(model.lm_head.weight, model.model.embed_tokens.weight)
+    assert copied["default"] > 0.7 and copied["plain"] < 0.3

@@ -1,6 +1,6 @@
-// Products of a pretrained model's size, in fp32: any sizes, either matrix transposed, and weights that may be bf16.
+// Products in fp32: any sizes, either matrix transposed, and weights that may be bf16.
 //
-// These matrices do not fit in a core's cache, so they are taken a slab at a time. A slab of the right-hand matrix is
+// Few matrices fit in a core's cache, so they are taken a slab at a time. A slab of the right-hand matrix is
 // copied into panels, which is when bf16 is widened, and then stays in the cache while every row on the left passes it.
 // Threads share out the result, and each number is summed in the same order however many of them there are.
 #include <stdio.h>

@@ -83,10 +83,8 @@ def choose_start(recipe: TrainRecipe, config: GPTConfig, epochs: float, is_ours:
     """`recipe` with how the model's head and attention begin. A model that `is_ours` is a new GPT."""
     wires = is_ours and can_wire(config)
     if recipe.induction and not wires:
-        raise LmbookError(
-            "--induction needs our own modern GPT, with two --layers, a --width of 64, and 16 of that for each of its "
-            "--heads. Leave it out, or change those."
-        )
+        note("--induction needs our modern GPT, two --layers, and a --width of 64 and of 16 a head. This goes without.")
+        recipe = recipe.replace(induction=False)
     # A head of its own learns faster, but gives a model twice the room to learn a small text by heart in.
     unties = wires and config.vocab_size <= 8192 and epochs < 6
     return recipe.fill(induction=wires, tied=config.tied and not unties)

@@ -113,7 +113,9 @@ def choose_shape(situation: Situation, vocab_size: int) -> GPTConfig:
     chosen, *larger = (complete_shape(recipe, *rung, vocab_size) for rung in rungs)
     for config in larger:
         parameters = count_parameters(config) - config.vocab_size * config.width  # a table costs little to feed
-        fresh, stale = (parameters * min(20, rate * (parameters / 1e6) ** 0.5) for rate in (2.5, 1.5))
+        millions = parameters / 1e6
+        rates = 2.5 * max(millions**0.5, millions**0.85), 1.5 * millions**0.5  # tokens for each parameter
+        fresh, stale = (parameters * min(20, rate) for rate in rates)
         needed = min(fresh, max(stale, 3.5 * situation.text_tokens))
         too_heavy = recipe.time and 50 * count_parameters(config) > situation.hardware.free_bytes
         if situation.tokens_seen(config) < needed or parameters > 1.5e5 + 12 * situation.text_tokens or too_heavy:
