@@ -230,8 +230,7 @@ def page(machine: Mapping[str, Any], tables: Sequence[Table]) -> dict[str, str]:
     cells = {
         "title": "# Benchmarks\n\n"
         "> How good a model you get for your minutes, with the commands to measure it yourself.",
-        "machine": "<!-- `make figures` writes this page, from benchmarks.json and tools/figures.py. -->\n\n"
-        f"{hardware(machine)} The machine is a shared server: {machine['processor']}, {machine['system']}, with "
+        "machine": f"{hardware(machine)} The machine is a shared server: {machine['processor']}, {machine['system']}, with "
         f"PyTorch {machine['torch']}.\n\n"
         "Times are for whole commands, from start to exit, and memory leaves out mapped files. Scores come from stock "
         "`transformers`, on test data that took no part in training ([method](../source/bench/harness.ipynb)). Unless "
@@ -249,6 +248,7 @@ def page(machine: Mapping[str, Any], tables: Sequence[Table]) -> dict[str, str]:
     cells["try-it"] = (
         "## Try it\n\nCut a text of your own in two, and give both parts to `lmbook bench pretrain --seeds 1 --budget "
         "0.125`. `lmbook bench --help` lists every benchmark, and `--record FILE` keeps a table in a file of your own."
+        "\n\n<!-- `make figures` writes this page, from benchmarks.json and tools/figures.py. -->"
     )
     return cells
 
