@@ -264,6 +264,11 @@ def raced(table: Table, work: str, score: str = "") -> list[str]:
     return [f"{table.model}, {work}", f"{{seconds:,.0f}} s{score}".format_map(ours), "; ".join(theirs)]
 
 
+def is_one_row(work: str) -> bool:
+    """Whether `work` is writing one text with the kernels."""
+    return work.startswith("1 row") and not work.endswith("no kernels")
+
+
 def highlights(table: Table) -> Iterable[list[str]]:
     """The lines that `table` gives the headline."""
     rows, is_race = table.rows, len(table.rows) > 1
@@ -291,7 +296,7 @@ def highlights(table: Table) -> Iterable[list[str]]:
         yield [work, ours, theirs or f"its paper's BERT: {BANKING77_BERT} (published)"]
     elif table.name == "generate":
         for row in rows:
-            if row["model"] == table.option("pretrained") and row["work"].startswith("1 row") and row["baseline"]:
+            if row["model"] == table.option("pretrained") and row["baseline"] and is_one_row(row["work"]):
                 work = f"{row['model'].rpartition('/')[2]}, writing in {row['work'].split()[-1]}"
                 theirs = f"{row['against']}: {row['baseline']:,.0f}"
                 yield [work, f"{row['lmbook']:,.0f} tokens a second", theirs]
