@@ -230,8 +230,8 @@ def page(machine: Mapping[str, Any], tables: Sequence[Table]) -> dict[str, str]:
     cells = {
         "title": "# Benchmarks\n\n"
         "> How good a model you get for your minutes, with the commands to measure it yourself.",
-        "machine": f"{hardware(machine)} The machine is a shared server: {machine['processor']}, {machine['system']}, with "
-        f"PyTorch {machine['torch']}.\n\n"
+        "machine": f"{hardware(machine)} The machine is a shared server: {machine['processor']}, "
+        f"{machine['system']}, with PyTorch {machine['torch']}.\n\n"
         "Times are for whole commands, from start to exit, and memory leaves out mapped files. Scores come from stock "
         "`transformers`, on test data that took no part in training ([method](../source/bench/harness.ipynb)). Unless "
         "it says otherwise, a figure is from one run with one seed, and a shared machine's speed wanders.",
